@@ -1,0 +1,47 @@
+"""Certify how tabular foundation models process their context labels.
+
+Names are imported on first use, so that `import tfmcert` does not load torch.
+"""
+
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfmcert.black_box.certification import certify_estimator as certify_estimator
+    from tfmcert.derivatives.engines import hessian as hessian
+    from tfmcert.errors import InputError as InputError
+    from tfmcert.errors import TfmcertError as TfmcertError
+    from tfmcert.errors import TfmcertWarning as TfmcertWarning
+    from tfmcert.geometry.certificates import certificates as certificates
+    from tfmcert.measurements.certification import certify as certify
+    from tfmcert.models.adapter import Adapter as Adapter
+    from tfmcert.models.adapter import Replay as Replay
+    from tfmcert.models.adapter import capture_call as capture_call
+    from tfmcert.models.model import label_map as label_map
+
+_HOMES = {
+    "Adapter": "models.adapter",
+    "InputError": "errors",
+    "Replay": "models.adapter",
+    "TfmcertError": "errors",
+    "TfmcertWarning": "errors",
+    "capture_call": "models.adapter",
+    "certificates": "geometry.certificates",
+    "certify": "measurements.certification",
+    "certify_estimator": "black_box.certification",
+    "hessian": "derivatives.engines",
+    "label_map": "models.model",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return metadata.version("tfmcert")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfmcert' has no attribute {name!r}")
+    return getattr(import_module(f"tfmcert.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

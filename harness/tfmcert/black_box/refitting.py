@@ -1,0 +1,113 @@
+"""A private copy of an estimator, as a function from labels to predictions."""
+
+import copy
+import inspect
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tfmcert.black_box.designs import Labels
+from tfmcert.errors import AssumptionError, InputError, summary
+from tfmcert.geometry.manifold import Array
+
+# Packages that read their checkpoint again in every `fit`, and the method that does it.
+LOADERS = {"tabicl": "_load_model", "tabpfn": "_initialize_model_variables"}
+
+
+class Refitter:
+    """Fits one copy again and again, and counts the fits. The caller's own object is never fitted."""
+
+    def __init__(self, estimator: Any, X: Any, X_query: Any) -> None:
+        self.estimator = private_copy(estimator)
+        self.is_classifier = is_classifier(self.estimator)
+        if self.is_classifier and not hasattr(self.estimator, "predict_proba"):
+            raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
+        self.fixed_parameters = _make_repeatable(self.estimator)
+        self.fits = 0
+        self._X, self._X_query = X, X_query
+        self._seen: dict[bytes, Array] = {}
+
+    def __call__(self, labels: Labels) -> Array:
+        """Shape (queries, outputs). A label vector that was fitted before costs nothing."""
+        key = repr(labels.tolist()).encode() if labels.dtype == object else labels.tobytes()
+        if key not in self._seen:
+            self._seen[key] = self.afresh(labels)
+        return self._seen[key]
+
+    @property
+    def history(self) -> Array:
+        """Every distinct label vector's predictions, shape (fits, queries, outputs)."""
+        return np.array(list(self._seen.values()))
+
+    def afresh(self, labels: Labels) -> Array:
+        self.fits += 1
+        try:
+            # Copies, because some estimators centre their arguments in place.
+            self.estimator.fit(copy.deepcopy(self._X), labels.copy())
+            predictions = predict(self.estimator, copy.deepcopy(self._X_query))
+        except Exception as error:
+            raise AssumptionError(f"the estimator failed ({summary(error)})") from error
+        if self.fits == 1:
+            _keep_weights_loaded(self.estimator)
+        if not np.isfinite(predictions).all():
+            raise AssumptionError("the estimator's predictions are not finite")
+        return predictions
+
+
+def predict(estimator: Any, X: Any) -> Array:
+    """Shape (rows, 1), or for a classifier (rows, classes) with the classes in sorted order."""
+    method = estimator.predict_proba if is_classifier(estimator) else estimator.predict
+    # TabDPT draws its ensemble's feature orderings afresh in every call, unless it is given a seed.
+    output = method(X, seed=0) if "seed" in inspect.signature(method).parameters else method(X)
+    if hasattr(output, "detach"):
+        output = output.detach().cpu().double()
+    predictions = np.array(output, dtype=np.float64).reshape(len(X) if hasattr(X, "__len__") else X.shape[0], -1)
+    classes = getattr(estimator, "classes_", None) if is_classifier(estimator) else None
+    return predictions if classes is None else predictions[:, np.argsort(classes)]
+
+
+def is_classifier(estimator: Any) -> bool:
+    from sklearn.base import ClassifierMixin
+
+    return hasattr(estimator, "predict_proba") or isinstance(estimator, ClassifierMixin)
+
+
+def private_copy(estimator: Any) -> Any:
+    """A deep copy of an estimator, or what a factory makes."""
+    if isinstance(estimator, type) or (callable(estimator) and not hasattr(estimator, "fit")):
+        try:
+            made = estimator()
+        except TypeError as error:
+            raise InputError(f"an estimator's factory must take no arguments ({error})") from error
+    else:
+        try:
+            made = copy.deepcopy(estimator)
+        except Exception as error:
+            raise InputError(f"the estimator cannot be copied ({summary(error)}); pass a function that makes one") from error
+    if not (hasattr(made, "fit") and (hasattr(made, "predict") or hasattr(made, "predict_proba"))):
+        raise InputError(f"an estimator needs fit and predict, and {type(made).__name__} lacks them")
+    return made
+
+
+def _make_repeatable(estimator: Any) -> dict[str, Any]:
+    """Seed what is unseeded and switch off warm starts, so that a fit depends on its labels alone."""
+    try:
+        parameters = estimator.get_params()
+    except AttributeError:  # not a scikit-learn estimator, or one that does not store its arguments
+        return {}
+    fixed: dict[str, Any] = {}
+    for name, value in parameters.items():
+        if name.rpartition("__")[2] == "random_state" and not isinstance(value, int | np.integer):
+            fixed[name] = 0
+        elif name.rpartition("__")[2] == "warm_start" and value:
+            fixed[name] = False
+    if fixed:
+        estimator.set_params(**fixed)
+    return fixed
+
+
+def _keep_weights_loaded(estimator: Any) -> None:
+    loader = LOADERS.get(type(estimator).__module__.partition(".")[0], "")
+    if hasattr(estimator, loader):
+        setattr(estimator, loader, cache(getattr(estimator, loader)))

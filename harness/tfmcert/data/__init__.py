@@ -1,0 +1,1 @@
+"""Tables, and seeded contexts drawn from them."""

@@ -1,0 +1,83 @@
+"""Text cells to numbers, dates and categories. What could be read two ways is an error, never a guess."""
+
+import warnings
+
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from tfmcert.errors import InputError
+
+MISSING = ["", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"]
+DECORATION = "[ '$%€£¥\u00a0\u2019\u202f]"
+"""Currency and percent signs, and the spaces and apostrophes that group thousands."""
+GROUPING = {".": ",", ",": "."}
+"""For each decimal mark, the mark between thousands."""
+
+
+def parse_cells(cells: pd.DataFrame, name: str, separator: str) -> pd.DataFrame:
+    """`cells` holds stripped text, indexed by line number."""
+    columns = [column.mask(column.str.lower().isin(MISSING)) for _, column in cells.items()]
+    numeric = {index: digits for index, column in enumerate(columns) if (digits := _digits(column, name)) is not None}
+    decimal = _decimal_mark(pd.concat(numeric.values()).dropna(), name, separator) if numeric else "."
+    for index, column in enumerate(columns):
+        if index in numeric:
+            columns[index] = numeric[index].str.replace(GROUPING[decimal], "").str.replace(",", ".").astype(float)
+        else:
+            columns[index] = _dates_or_text(column, name)
+    return pd.concat(columns, axis=1).reset_index(drop=True)
+
+
+def _is_number(text: pd.Series, decimal: str) -> pd.Series:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{GROUPING[decimal]}]\d{{3}})+"
+    number = rf"(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?"
+    return text.str.fullmatch(rf"[-+]?(?:{number}|inf|infinity)", case=False)
+
+
+def _digits(column: pd.Series, name: str) -> pd.Series | None:
+    """The column without decoration if it holds numbers, and None if it holds text."""
+    digits = column.str.replace(DECORATION, "", regex=True).str.replace("\u2212", "-")
+    present = digits.dropna()
+    numbers = _is_number(present, ".") | _is_number(present, ",")
+    if numbers.all():
+        return digits
+    # A few distinct values are categories, such as 1, 2, 3 and "4+", however many of them are numbers.
+    if numbers.mean() >= 0.9 or present[numbers].nunique() > max(10, present[~numbers].nunique()):
+        line = numbers.idxmin()
+        raise InputError(
+            f"column {column.name!r} of {name} is mostly numbers, but line {line} is not numeric: {column[line]!r}; "
+            "correct it, or leave it empty if it is missing"
+        )
+    return None
+
+
+def _decimal_mark(numbers: pd.Series, name: str, separator: str) -> str:
+    with_point, with_comma = _is_number(numbers, "."), _is_number(numbers, ",")
+    if not with_point.all() and not with_comma.all():
+        raise InputError(
+            f"{name} mixes decimal points ({numbers[~with_comma].iloc[0]}) and decimal commas "
+            f"({numbers[~with_point].iloc[0]}); use one of them"
+        )
+    if with_point.all() and with_comma.all():
+        # Semicolons are how spreadsheets save in the locales where 1.234 is a whole number.
+        doubtful = numbers[numbers.str.contains("[.,]" if separator == ";" else ",")]
+        if len(doubtful):
+            raise InputError(
+                f"{doubtful.iloc[0]} on line {doubtful.index[0]} of {name} could be a decimal or thousands; "
+                "save it with commas between columns and no thousands separators"
+            )
+    return "." if with_point.all() else ","
+
+
+def _dates_or_text(column: pd.Series, name: str) -> pd.Series:
+    first = column.dropna().iloc[0]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        layouts = {guess_datetime_format(first, dayfirst=dayfirst) for dayfirst in (False, True)} - {None}
+    layouts = {"ISO8601" if layout.startswith("%Y-") else layout for layout in layouts if "%Y-%d" not in layout}
+    readings = [pd.to_datetime(column, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)]
+    complete = [dates for dates in readings if dates.isna().equals(column.isna())]
+    if len(complete) == 2 and not complete[0].equals(complete[1]):
+        raise InputError(
+            f"the dates in column {column.name!r} of {name}, such as {first}, could be day first or month first; "
+            "write them as YYYY-MM-DD"
+        )
+    return complete[0] if complete else column

@@ -1,0 +1,88 @@
+"""The user's CSV, TSV, Excel or Parquet file."""
+
+import gzip
+import warnings
+import zipfile
+import zlib
+from io import StringIO
+from pathlib import Path
+
+import pandas as pd
+
+from tfmcert.data.cells import parse_cells
+from tfmcert.errors import InputError, TfmcertWarning, summary
+
+MAX_BYTES = 256 * 2**20
+"""Of a file, and of a gzipped file's text."""
+SAMPLE_LINES = 40
+
+
+def read_file(path: Path) -> pd.DataFrame:
+    suffix = path.suffix.lower()
+    try:
+        _check_size(path, path.stat().st_size)
+        if suffix in (".parquet", ".pq"):
+            return pd.read_parquet(path)
+        if suffix in (".xlsx", ".xlsm"):
+            cells, separator = pd.read_excel(path, header=None, dtype=str, na_filter=False), ""
+        else:
+            cells, separator = _read_delimited(path)
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path.name} is not UTF-8 text; save it as CSV UTF-8, .xlsx or Parquet") from error
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path.name} ({summary(error)})") from error
+    return parse_cells(_below_header(cells, path.name), path.name, separator)
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{path.name} is over {MAX_BYTES >> 20} MiB; a sample of a few thousand rows is enough")
+
+
+def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
+    import clevercsv
+
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
+        text = stream.read(MAX_BYTES + 1)
+    _check_size(path, len(text))
+    sample = [line for line in text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES] if line.strip()]
+    if not sample:
+        raise InputError(f"{path.name} is empty")
+    dialect = clevercsv.Detector().detect("\n".join(sample), delimiters=[",", ";", "\t", "|"])
+    if dialect is None or not dialect.delimiter:
+        raise InputError(f"{path.name} has no columns separated by commas, semicolons, tabs or bars")
+    width = 1 + max(line.count(dialect.delimiter) for line in sample)
+    cells = pd.read_csv(
+        StringIO(text),
+        sep=dialect.delimiter,
+        names=range(width),
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    return cells, dialect.delimiter
+
+
+def _below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Drop blank rows and columns and any title, and name the columns. The index keeps the line numbers."""
+    cells = cells.apply(lambda column: column.str.strip()).set_axis(range(1, len(cells) + 1))
+    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
+    filled = (cells != "").sum(axis=1)
+    if filled.empty or filled.max() < 2:
+        raise InputError(f"{name} needs a target column and at least one feature")
+    header_line = (filled >= max(2, filled.median() - 1)).idxmax()
+    header, body = cells.loc[header_line], cells.loc[header_line + 1 :]
+    named = header != ""
+    numbered = list(header[named]) == [str(number) for number in range(named.sum())]
+    if header[named].str.fullmatch(r"[-+.,\deE]*\d").all() and not numbered:
+        raise InputError(f"line {header_line} of {name} holds numbers where the column names should be; add a header")
+    nameless = ~named & (body != "").any()
+    if nameless.iloc[1:].any():
+        line = (body.loc[:, nameless].iloc[:, -1] != "").idxmax()
+        raise InputError(f"line {line} of {name} has a value under no column name; check the header and the separator")
+    if nameless.any():
+        warnings.warn(f"the unnamed first column of {name} is taken as row names and left out", TfmcertWarning, 2)
+    return body.loc[:, named].set_axis(list(header[named]), axis=1)

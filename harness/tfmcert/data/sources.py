@@ -1,0 +1,78 @@
+"""From a `--data` value to a table."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from tfmcert.data.files import read_file
+from tfmcert.data.openml import fetch_openml
+from tfmcert.data.synthetic import synthetic_mi
+from tfmcert.data.table import Table, split_target
+from tfmcert.errors import InputError, unknown
+
+OPENML_IDS = {
+    "kin8nm": 189,
+    "pol": 201,
+    "superconduct": 43174,
+    "ailerons": 296,
+    "abalone": 44956,
+    "concrete": 44959,
+    "house_16H": 574,
+}
+PAPER_TABLES = ("synthetic_mi", "kin8nm", "pol", "superconduct")
+
+
+def _diabetes() -> pd.DataFrame:
+    from sklearn.datasets import load_diabetes
+
+    return load_diabetes(as_frame=True, scaled=False).frame
+
+
+EMBEDDED: dict[str, Callable[[], pd.DataFrame]] = {
+    "diabetes": _diabetes,
+    "synthetic_mi": lambda: synthetic_mi("rows"),
+    "synthetic_mi_columns": lambda: synthetic_mi("columns"),
+}
+
+
+def load_table(source: str | Path, target: str | None = None, *, classes: bool = False) -> Table:
+    """A table by name, by OpenML id (`189` or `openml:189`), or from a file.
+
+    The folder that `TFMCERT_DATA` names is searched for `<name>.csv.gz` before OpenML is asked.
+    """
+    name, frame, default_target = _find(source)
+    return split_target(name, frame, target or default_target, classes=classes)
+
+
+def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
+    name = canonical(source) if isinstance(source, str) else ""
+    if name in EMBEDDED:
+        return name, EMBEDDED[name](), None
+    path = Path(source).expanduser()
+    if name not in OPENML_IDS and path.is_file():
+        return path.name, read_file(path), None
+    folder = os.environ.get("TFMCERT_DATA")
+    if folder and (copy := Path(folder).expanduser() / f"{name.removeprefix('openml:')}.csv.gz").is_file():
+        return name, read_file(copy), None
+    if name in OPENML_IDS or name.startswith("openml:"):
+        return name, *fetch_openml(OPENML_IDS.get(name) or int(name.removeprefix("openml:")), name)
+    if not name or path.suffix or len(path.parts) > 1:
+        raise InputError(f"no such file: {source}")
+    raise unknown("table", name, [*EMBEDDED, *OPENML_IDS])
+
+
+def canonical(source: str) -> str:
+    """One spelling for each named table, whatever its letter case and whether it was given by id."""
+    number = source.lower().removeprefix("openml:")
+    if number.isdecimal():
+        return next((name for name, known in OPENML_IDS.items() if known == int(number)), f"openml:{int(number)}")
+    if number != source.lower():
+        raise InputError(f"an OpenML id is a number, as in openml:189, not {source!r}")
+    return next((name for name in (*EMBEDDED, *OPENML_IDS) if name.lower() == source.lower()), source)
+
+
+def is_named(source: str) -> bool:
+    name = canonical(source)
+    return name in EMBEDDED or name in OPENML_IDS or name.startswith("openml:")

@@ -1,0 +1,108 @@
+"""Exact Hessians, by the fastest engine that can vouch for them."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+
+from tfmcert.derivatives.columns import hessian_by_columns
+from tfmcert.derivatives.memory import budget, explaining_exhaustion, is_exhausted, require_room
+from tfmcert.derivatives.one_pass.call import UnsupportedError
+from tfmcert.derivatives.one_pass.sites import Site
+from tfmcert.derivatives.one_pass.tape import record
+from tfmcert.derivatives.one_pass.tiling import hessian_parts
+from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.products import Derivatives, LabelFunction, as_labels, finite, to_numpy
+from tfmcert.errors import TfmcertError, TfmcertWarning, UnavailableError, summary, unknown
+from tfmcert.geometry.certificates import norm
+from tfmcert.geometry.probes import rademacher
+from tfmcert.progress import Progress, silent
+
+Engine = Literal["auto", "one-pass", "columns"]
+
+
+@dataclass(frozen=True)
+class Hessians:
+    values: torch.Tensor
+    engine: str
+    by_site: dict[Site, torch.Tensor] | None = None
+
+
+def hessian(
+    g: LabelFunction, y: Any, engine: Engine = "auto", *, block_scores: bool = False, memory: int | None = None
+) -> torch.Tensor:
+    """The Hessian of each of `g`'s predictions at the labels `y`, shape (queries, n, n).
+
+    `columns` is the paper's method. `one-pass` is several times faster, and checks its result against one plain
+    product. `auto` is `one-pass`, falling back to `columns` with a warning. With `block_scores`, derivatives do
+    not pass through attention scores. `memory` is a budget in bytes; the default is most of what is free.
+    """
+    check_engine(engine)
+    labels = as_labels(y)
+    with explaining_exhaustion():
+        require_room(g, labels, memory, dense=True)
+        return compute_hessians(g, labels, engine, block_scores=block_scores, memory=memory).values
+
+
+def check_engine(engine: str) -> None:
+    if engine not in get_args(Engine):
+        raise unknown("engine", engine, get_args(Engine))
+
+
+def compute_hessians(
+    g: LabelFunction,
+    y: torch.Tensor,
+    engine: Engine,
+    *,
+    block_scores: bool = False,
+    memory: int | None = None,
+    by_site: bool = False,
+    progress: Progress = silent,
+) -> Hessians:
+    if engine != "columns":
+        check = _Check(g, y, block_scores)  # first, so that a fault of the map is not blamed on the engine
+        try:
+            return _one_pass(g, y, check, block_scores, budget(memory, y.device), by_site, progress)
+        except Exception as error:  # the plain product worked, so `columns` will, whatever failed here
+            if isinstance(error, TfmcertError) or is_exhausted(error):
+                raise
+            cause = error if isinstance(error, UnsupportedError) else summary(error)
+            if engine == "one-pass":
+                raise UnavailableError(f"the one-pass engine cannot do this map ({cause}); use columns") from error
+            warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=3)
+    values = hessian_by_columns(g, y, block_scores=block_scores, progress=progress)
+    finite(values, "curvature")
+    return Hessians(values, "columns")
+
+
+class _Check:
+    """One plain product with a random mix of the queries' Hessians. A missed or wrong term would show in it."""
+
+    def __init__(self, g: LabelFunction, y: torch.Tensor, block_scores: bool) -> None:
+        derivatives, generator = Derivatives(g, y, block_scores=block_scores), np.random.default_rng(1)
+        self._weights = generator.uniform(1, 2, derivatives.queries) * (-1) ** np.arange(derivatives.queries)
+        self._direction = rademacher(len(y), 1, generator)[:, 0] * generator.uniform(0.5, 1.5, len(y))
+        operator = derivatives.hessian_operator(torch.tensor(self._weights))
+        self._product = finite(operator @ self._direction, "curvature")
+
+    def verify(self, hessians: torch.Tensor, gradients: torch.Tensor, roundoff: float) -> None:
+        products = to_numpy(hessians) @ self._direction
+        gap = norm(self._weights @ products - self._product)
+        if not gap <= roundoff**0.5 * norm(products) + 16 * roundoff * norm(to_numpy(gradients)):
+            size = max(norm(products), norm(self._product))
+            raise UnsupportedError(f"its result misses a plain Hessian product by {gap / size:.2g} of its size")
+
+
+def _one_pass(
+    g: LabelFunction, y: torch.Tensor, check: _Check, block_scores: bool, memory: int, by_site: bool, progress: Progress
+) -> Hessians:
+    with strict_arithmetic():
+        if y.dtype not in (torch.float32, torch.float64):
+            raise UnsupportedError(f"the map computes in {y.dtype}")
+        tape = record(g, y, block_scores=block_scores)
+        parts = hessian_parts(tape, memory, by_site, progress)
+    values = sum(parts.values(), y.new_zeros(len(tape.gradients), len(y), len(y)))
+    check.verify(values, tape.gradients, tape.roundoff)
+    return Hessians(values, "one-pass", parts if by_site else None)

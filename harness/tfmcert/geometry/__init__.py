@@ -1,0 +1,1 @@
+"""The label manifold and the statistics on it. Arrays in, numbers out, in float64."""

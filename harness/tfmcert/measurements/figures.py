@@ -1,0 +1,82 @@
+"""The numbers of a certification, for one query or averaged over several."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from math import hypot, isnan, nan
+from statistics import fmean
+
+from tfmcert.geometry.certificates import ROUNDING, ratio, share
+
+MARGIN = 16
+"""How many times the estimated error a certificate must exceed. docs/concepts.md derives it."""
+COVERAGE_FACTOR = 2.131
+"""Student's t at 95% for the default 16 probes."""
+
+
+def noise_floor(roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float) -> float:
+    """Every correction is an orthogonal projection, so a certificate is off by at most the Hessian's error.
+
+    That error is the measured `noise`, plus one rounding of the raw Hessian and of the curvature that the
+    gradient implies at the labels' `spread`.
+    """
+    return MARGIN * (noise + roundoff * (hessian_norm + gradient_norm / spread)) + ROUNDING * hessian_norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """NaN marks what was not measured: everything if undecided, the estimates if a sketch stopped early."""
+
+    tangent_norm: float = nan
+    a_t: float = nan
+    x_sep: float = nan
+    a_t_share: float = nan
+    x_sep_share: float = nan
+    a_t_over_gradient: float = nan
+    x_sep_over_gradient: float = nan
+    a_t_lower: float = nan
+    """A sketch's proven bound. From the exact method, the value itself."""
+    x_sep_lower: float = nan
+    floor: float = nan
+    a_t_share_error: float = 0.0
+    """A sketch's standard error."""
+    x_sep_share_error: float = 0.0
+
+    @property
+    def a_t_share_interval(self) -> tuple[float, float]:
+        """A nominal 95% interval."""
+        return _interval(self.a_t_share, self.a_t_share_error)
+
+    @property
+    def x_sep_share_interval(self) -> tuple[float, float]:
+        return _interval(self.x_sep_share, self.x_sep_share_error)
+
+
+def from_norms(tangent_norm: float, a_t: float, x_sep: float, slope: float, floor: float) -> Figures:
+    """`slope` is the norm of the tangent gradient."""
+    return Figures(
+        tangent_norm=tangent_norm,
+        a_t=a_t,
+        x_sep=x_sep,
+        a_t_share=share(a_t, tangent_norm, floor),
+        x_sep_share=share(x_sep, a_t, floor),
+        a_t_over_gradient=ratio(a_t, slope),
+        x_sep_over_gradient=ratio(x_sep, slope),
+        a_t_lower=a_t,
+        x_sep_lower=x_sep,
+        floor=floor,
+    )
+
+
+def average(parts: Sequence[Figures]) -> dict[str, float]:
+    """Each field's mean. The parts' probes are independent, so their errors add in quadrature."""
+    columns = {field.name: [getattr(part, field.name) for part in parts] for field in fields(Figures)}
+    return {
+        name: hypot(*values) / len(values) if name.endswith("_error") else fmean(values)
+        for name, values in columns.items()
+    }
+
+
+def _interval(value: float, error: float) -> tuple[float, float]:
+    if isnan(value):
+        return nan, nan
+    return max(0.0, value - COVERAGE_FACTOR * error), min(1.0, value + COVERAGE_FACTOR * error)

@@ -1,0 +1,91 @@
+"""Eager Hessian products against central differences of the native-kernel gradient (appendix B.3)."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
+from tfmcert.geometry.manifold import Array
+from tfmcert.geometry.probes import rademacher
+from tfmcert.progress import Progress, silent
+
+MIN_COSINE, MAX_ERROR, MIN_MATCHED = 0.99, 0.05, 0.90
+STEPS = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
+PROBES, COLUMNS = 4, 10
+
+
+@dataclass(frozen=True)
+class Validation:
+    passed: bool
+    """Every probe meets both thresholds, and so do nine tenths of the columns."""
+    step: float
+    median_cosine: float
+    min_cosine: float
+    median_error: float
+    max_error: float
+    matched_columns: float
+    hessian_over_gradient: float
+    """|H| / |a|, estimated from the probes. It gives the scale, and is no criterion."""
+
+
+def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progress = silent) -> Validation:
+    n, generator = len(y), np.random.default_rng(seed)
+    probes = rademacher(n, PROBES, generator).T / np.sqrt(n)
+    directions = np.vstack([probes, np.eye(n)[generator.permutation(n)[:COLUMNS]]])
+
+    @cache
+    def difference(index: int, step: float) -> Array:
+        """Shape (queries, n)."""
+        move = torch.as_tensor(step * directions[index]).to(y)
+        ahead, behind = (finite(Derivatives(g, point, native=True).gradients, "gradient") for point in (y + move, y - move))
+        progress(0.8 * min(1.0, difference.cache_info().misses / (len(directions) + 6)))
+        return (ahead - behind) / (2 * step)
+
+    # The plateau is where adjacent steps agree best, on one probe and one column. The Hessian has no say in it.
+    step, smallest_change = STEPS[0], np.inf
+    for coarse, fine in pairwise(STEPS):
+        change = max(np.median(_errors(difference(i, coarse), difference(i, fine))) for i in (0, PROBES))
+        if change >= smallest_change and smallest_change < MAX_ERROR:
+            break
+        if change < smallest_change:
+            step, smallest_change = fine, change
+    differences = np.stack([difference(index, step) for index in range(len(directions))], axis=1)
+
+    eager = Derivatives(g, y)
+    by_query = [(eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)]
+    products = finite(torch.stack(by_query), "curvature")
+    progress(1.0)
+
+    errors, cosines = _errors(products, differences), _cosines(products, differences)
+    agrees = (errors <= MAX_ERROR) & (cosines >= MIN_COSINE)
+    matched = float(agrees[:, PROBES:].mean())
+    hessian_norms = np.sqrt(n * (products[:, :PROBES] ** 2).sum(-1).mean(-1))
+    gradient_norms = np.linalg.norm(finite(eager.gradients, "gradient"), axis=1)
+    return Validation(
+        passed=bool(agrees[:, :PROBES].all()) and matched >= MIN_MATCHED,
+        step=step,
+        median_cosine=float(np.median(cosines[:, :PROBES])),
+        min_cosine=float(cosines[:, :PROBES].min()),
+        median_error=float(np.median(errors[:, :PROBES])),
+        max_error=float(errors[:, :PROBES].max()),
+        matched_columns=matched,
+        hessian_over_gradient=float(_quotient(hessian_norms, gradient_norms, 0.0).mean()),
+    )
+
+
+def _errors(values: Array, reference: Array) -> Array:
+    gaps, sizes = np.linalg.norm(values - reference, axis=-1), np.linalg.norm(reference, axis=-1)
+    return _quotient(gaps, np.where(sizes > 0, sizes, gaps), 0.0)
+
+
+def _cosines(first: Array, second: Array) -> Array:
+    sizes = np.linalg.norm(first, axis=-1) * np.linalg.norm(second, axis=-1)
+    return _quotient((first * second).sum(-1), sizes, 1.0)
+
+
+def _quotient(top: Array, bottom: Array, when_zero: float) -> Array:
+    quotient: Array = np.divide(top, bottom, out=np.full_like(top, when_zero), where=bottom > 0)
+    return quotient

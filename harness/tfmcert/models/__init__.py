@@ -1,0 +1,1 @@
+"""One small adapter per package, and the three kinds of weights."""

@@ -1,0 +1,112 @@
+"""What a model has to provide. Everything else, the checks included, is shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tfmcert.errors import AssumptionError, UnavailableError
+
+Size = Literal["released", "shallow", "miniature"]
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One captured call of a package's network, ready to be repeated with other labels."""
+
+    predict: Callable[[torch.Tensor], torch.Tensor]
+    """Standardized labels (n,) to standardized predictions (queries,)."""
+    labels: torch.Tensor
+    """The labels that the package gave the network, shape (n,)."""
+    package_prediction: NDArray[Any]
+    """What the package's own `predict` returned in that call, in the units of the `y` it was fitted on."""
+
+
+class Architecture(ABC):
+    """How to make a model's network from nothing. Random copies and miniatures need it."""
+
+    sizes: Mapping[Size, Config]
+    """`shallow` has the released widths and one block per stage."""
+    checkpoint_name: str
+    """The file or folder name under which the package's loader recognises the model."""
+    constants: tuple[str, ...] = ()
+    """Name endings of parameters that are fixed by the design, which a random copy keeps."""
+    gains: tuple[str, ...] = ()
+    """Name endings of normalization gains that have no reset method."""
+
+    @abstractmethod
+    def build(self, size: Size) -> torch.nn.Module:
+        """The package's network at this size, freshly initialized."""
+
+    @abstractmethod
+    def save(self, network: torch.nn.Module, size: Size, path: Path) -> None:
+        """Write `network` in the format of the package's own loader."""
+
+
+class Adapter(ABC):
+    """Connects one model name to its package. Register an instance under the `tfmcert.models` entry point."""
+
+    package: str
+    """The distribution that runs the model."""
+    versions: str = ""
+    """The releases of it that can, as a requirement specifier."""
+    ddof: int = 0
+    """The package divides by the standard deviation with this many degrees of freedom removed."""
+    label_dtype: type[np.floating[Any]] = np.float64
+    """The precision in which the package standardizes raw labels."""
+    scale_epsilon: float = 0.0
+    """What the package adds to the standard deviation."""
+    architecture: Architecture | None = None
+
+    def download(self) -> Path:
+        """The pretrained checkpoint, fetched unless it is cached."""
+        raise UnavailableError("this model has no pretrained download; give the path of a checkpoint")
+
+    @abstractmethod
+    def load(self, checkpoint: Path, device: str) -> Any:
+        """The package's estimator: one ensemble member, float32, not yet fitted."""
+
+    def load_default(self, checkpoint: Path, device: str) -> Any:
+        """The estimator as users deploy it, ensemble and all. The black-box method needs it."""
+        raise UnavailableError("this model's adapter does not offer its default inference")
+
+    @abstractmethod
+    def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
+        """Fit, predict once, and capture the network call. Fitting again must not alter the result."""
+
+
+@dataclass
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@contextmanager
+def capture_call(module: torch.nn.Module) -> Iterator[Call]:
+    """The arguments of the one call that `module` receives inside the block, filled in on leaving it."""
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+    hook = module.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
+    )
+    call = Call()
+    try:
+        yield call
+    finally:
+        hook.remove()
+    if len(calls) != 1:
+        raise AssumptionError(f"one prediction called {type(module).__name__} {len(calls)} times, not once")
+    args, kwargs = calls[0]
+    call.args = tuple(map(_usable_by_autograd, args))
+    call.kwargs = {name: _usable_by_autograd(value) for name, value in kwargs.items()}
+
+
+def _usable_by_autograd(value: Any) -> Any:
+    # Packages predict in inference mode; a clone made outside it is an ordinary tensor.
+    return value.clone() if isinstance(value, torch.Tensor) else value

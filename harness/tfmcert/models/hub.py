@@ -1,0 +1,33 @@
+"""Pretrained checkpoints from the Hugging Face hub, in the cache that the packages themselves use."""
+
+from pathlib import Path
+
+from tfmcert.errors import UnavailableError, summary
+
+WITHOUT_DOWNLOAD = "give --weights the path of a checkpoint, or use --weights miniature"
+
+
+def fetch(repository: str, filename: str) -> Path:
+    """The cached file if there is one, so that a warm cache needs no network; otherwise a download."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(cached := try_to_load_from_cache(repository, filename), str):
+        return Path(cached)
+    try:
+        return Path(hf_hub_download(repository, filename))
+    except GatedRepoError as error:
+        raise UnavailableError(
+            f"{repository} is behind a licence gate; accept it at https://huggingface.co/{repository} "
+            "and set HF_TOKEN"
+        ) from error
+    except Exception as error:  # the hub client lets its HTTP library's own errors through
+        raise UnavailableError(
+            f"could not download {filename} from {repository} ({summary(error.__cause__ or error)}); "
+            f"check the network, {WITHOUT_DOWNLOAD}"
+        ) from error
+
+
+def revision(checkpoint: Path) -> str | None:
+    """The hub commit of a checkpoint that lies in the hub's cache."""
+    return next((path.name for path in (checkpoint, *checkpoint.parents) if path.parent.name == "snapshots"), None)

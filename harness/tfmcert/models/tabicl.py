@@ -1,0 +1,94 @@
+"""TabICL-v2. The readout is the mean over the predicted quantiles."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tfmcert.models import hub
+from tfmcert.models.adapter import Adapter, Architecture, Config, Replay, Size, capture_call
+
+# fmt: off
+RELEASED = dict(
+    max_classes=0, num_quantiles=999, embed_dim=128, ff_factor=2, bias_free_ln=True,
+    col_num_blocks=3, col_nhead=8, col_num_inds=128,
+    row_num_blocks=3, row_nhead=8, row_num_cls=4, row_rope_interleaved=False,
+    icl_num_blocks=12, icl_nhead=8,
+)
+SIZES: dict[Size, Config] = {
+    "released": RELEASED,
+    "shallow": dict(RELEASED, col_num_blocks=1, row_num_blocks=1, icl_num_blocks=1),
+    "miniature": dict(
+        RELEASED, num_quantiles=9, embed_dim=16, col_num_blocks=1, col_nhead=2, col_num_inds=8,
+        row_num_blocks=1, row_nhead=2, icl_num_blocks=3, icl_nhead=4,
+    ),
+}
+# fmt: on
+
+
+class TabICLArchitecture(Architecture):
+    sizes = SIZES
+    checkpoint_name = "tabicl-v2.ckpt"
+    constants = ("rope.freqs",)
+
+    def build(self, size: Size) -> torch.nn.Module:
+        from tabicl import TabICLRegressor
+
+        # The network's module moved between releases; the regressor's always imports the class.
+        network: torch.nn.Module = sys.modules[TabICLRegressor.__module__].TabICL(**self.sizes[size])
+        return network
+
+    def save(self, network: torch.nn.Module, size: Size, path: Path) -> None:
+        torch.save({"config": dict(self.sizes[size]), "state_dict": network.state_dict()}, path)
+
+
+class TabICL(Adapter):
+    package = "tabicl"
+    versions = ">=2.0"
+    label_dtype = np.float32
+    architecture = TabICLArchitecture()
+
+    def download(self) -> Path:
+        return hub.fetch("jingang/TabICL", "tabicl-regressor-v2-20260212.ckpt")
+
+    def load(self, checkpoint: Path, device: str) -> Any:
+        from tabicl import TabICLRegressor
+
+        estimator = TabICLRegressor(
+            n_estimators=1,
+            model_path=checkpoint,
+            allow_auto_download=False,
+            device=device,
+            use_amp=False,
+            use_fa3=False,
+            offload_mode=False,
+        )
+        estimator._load_model()  # left to `fit`, a bad checkpoint would look like a bad table
+        return estimator
+
+    def load_default(self, checkpoint: Path, device: str) -> Any:
+        from tabicl import TabICLRegressor
+
+        return TabICLRegressor(model_path=checkpoint, allow_auto_download=False, device=device)
+
+    def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
+        network = estimator.fit(X, y).model_.requires_grad_(False)
+        with capture_call(network.col_embedder) as call:  # `predict` never enters the network's own forward
+            prediction = estimator.predict(X_query)
+        inputs = inspect.signature(network.col_embedder.forward).bind(*call.args, **call.kwargs).arguments
+        # In eval mode these four dispatch to a branch without gradients. The blocks below them stay in it.
+        for dispatcher in (network, network.col_embedder, network.row_interactor, network.icl_predictor):
+            dispatcher.training = True
+        attention = sys.modules[type(network).__module__.rpartition(".")[0] + ".attention"]
+
+        def predict(labels: torch.Tensor) -> torch.Tensor:
+            # FlashAttention-3 runs in float16, and the training branch ignores `use_fa3`.
+            with attention.flash_attn3_toggle(False):
+                quantiles: torch.Tensor = network(inputs["X"], labels[None])[0]
+            return quantiles.mean(-1)  # the package sorts them first, which the mean does not see
+
+        return Replay(predict, inputs["y_train"][0], prediction)

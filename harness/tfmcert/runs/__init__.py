@@ -1,0 +1,1 @@
+"""Grid files, records, the runner and the gate."""

@@ -1,0 +1,137 @@
+"""What to measure and what to require of it. Grid files, records and baselines all speak in these terms."""
+
+import difflib
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_CONTEXTS, MAX_QUERIES, MAX_ROWS = 1000, 256, 20_000
+
+Measurement = Literal["attention", "sources", "validation", "first-order", "bumps"]
+NEEDS_METHOD: dict[Measurement, tuple[str, ...]] = {
+    "attention": ("exact",),
+    "sources": ("exact",),
+    "validation": ("exact", "sketch"),
+    "first-order": ("exact", "sketch"),
+    "bumps": ("black-box",),
+}
+
+
+class Strict(BaseModel):
+    """Refuses a key that it does not know, and names the nearest one that it does."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        spelled = {str(key).lower().replace("-", "_"): value for key, value in given.items()}
+        if len(spelled) < len(given):
+            raise ValueError("one key is given twice, in two spellings")
+        for key in spelled.keys() - cls.model_fields.keys():
+            (nearest,) = difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0)
+            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}")
+        return spelled
+
+
+class Thresholds(Strict):
+    """Each applies to a setting's mean over its contexts."""
+
+    verdict: Literal["joint", "nonlinear"] | None = None
+    """`joint`: A_T and X_sep are nonzero in every context. `nonlinear`: at least A_T is."""
+    min_a_t_share: float | None = Field(None, ge=0, le=1)
+    min_x_sep_share: float | None = Field(None, ge=0, le=1)
+    min_x_sep_lower: float | None = Field(None, ge=0)
+    min_attention_drop: float | None = Field(None, le=1)
+    """The fall of X_sep."""
+    min_effect: float | None = Field(None, ge=0)
+    max_nmse: float | None = Field(None, ge=0)
+    max_nmse_over_ridge: float | None = Field(None, ge=0)
+    validation: bool = False
+
+
+class Drift(Strict):
+    """How far a run may lie from its baseline."""
+
+    predictions: float = Field(1e-3, ge=0)
+    """In standard deviations of the labels."""
+    sensitivities: float = Field(2e-3, ge=0)
+    """Relative, as is `curvature`."""
+    curvature: float = Field(2e-3, ge=0)
+    summary_only: bool = False
+    """Compare the verdict, the shares and NMSE, and not the operators."""
+    share: float = Field(0.1, ge=0)
+    """Absolute, in either direction."""
+    nmse: float = Field(0.1, ge=0)
+    """Relative, and only for a rise."""
+    against: str | None = None
+    """The baseline's model to compare with, when it has another name."""
+
+
+class Options(Strict):
+    """Everything but the model and the table that decides a measurement's result."""
+
+    weights: str = "pretrained"
+    rows: int = Field(256, ge=5, le=MAX_ROWS)
+    queries: int = Field(4, ge=1, le=MAX_QUERIES)
+    seed: int = Field(0, ge=0)
+    method: Literal["exact", "sketch", "black-box"] = "exact"
+    engine: Literal["auto", "one-pass", "columns"] = "auto"
+    products: int = Field(32, ge=8)
+    stop_above: float | None = Field(None, ge=0)
+    budget: int = Field(40, ge=24, le=10_000)
+    """Fits of a black-box estimator in all, with those for its accuracy and its fingerprint."""
+    measurements: tuple[Measurement, ...] = ()
+    device: str = "cpu"
+    save_hessians: bool = False
+
+
+class Setting(Options):
+    """One model on one table."""
+
+    model: str
+    data: str
+    """A table's name, or a file's path."""
+    target: str | None = None
+    label: str
+    """What the table is called in records and baselines."""
+    contexts: int = Field(3, ge=1, le=MAX_CONTEXTS)
+    thresholds: Thresholds = Thresholds()
+    drift: Drift = Drift()
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} on {self.label}"
+
+    @property
+    def wanted(self) -> frozenset[Measurement]:
+        """The measurements that were asked for, and those that the thresholds need."""
+        implied: dict[Measurement, bool] = {
+            "attention": self.thresholds.min_attention_drop is not None,
+            "validation": self.thresholds.validation,
+        }
+        return frozenset(self.measurements) | {name for name, needed in implied.items() if needed}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for measurement in sorted(self.wanted):
+            if self.method not in NEEDS_METHOD[measurement]:
+                raise ValueError(f"{measurement} needs the method {' or '.join(NEEDS_METHOD[measurement])}")
+        if self.stop_above is not None and self.method != "sketch":
+            raise ValueError("only a sketch can stop early")
+        if self.save_hessians and self.method != "exact":
+            raise ValueError("only the exact method has Hessians to save")
+        if ":" in self.model and self.method != "black-box":
+            raise ValueError(f"{self.model} is not an adapted model, so it needs the method black-box")
+        return self
+
+
+def explain(error: Any) -> str:
+    """The first complaint of a pydantic `ValidationError`, in one line."""
+    first = error.errors()[0]
+    where = ".".join(str(part) for part in first["loc"] if isinstance(part, int) or part.isidentifier())
+    message = first["msg"].removeprefix("Value error, ")
+    shown = "" if isinstance(first["input"], dict) else f" (got {first['input']!r:.60})"
+    return f"{where}: {message}{shown}" if where else message

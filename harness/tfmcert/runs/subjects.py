@@ -1,0 +1,85 @@
+"""What a setting's `model` names: an adapted model with its weights, or any estimator by `module:attribute`."""
+
+import hashlib
+import inspect
+import pkgutil
+import platform
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tfmcert.black_box.refitting import is_classifier, private_copy
+from tfmcert.errors import InputError, summary
+from tfmcert.models.model import Model
+from tfmcert.runs.records import Weights
+from tfmcert.runs.settings import Setting
+
+ALWAYS_RECORDED = ("tfmcert", "torch", "numpy", "scikit-learn")
+
+
+class Imported:
+    """An estimator, its class, or a function that makes one."""
+
+    def __init__(self, name: str) -> None:
+        if str(Path.cwd()) not in sys.path:  # as for `python -m`, so that a repository's own modules are found
+            sys.path.append(str(Path.cwd()))
+        try:
+            self.estimator = pkgutil.resolve_name(name)
+        except Exception as error:
+            raise InputError(f"cannot import {name} ({summary(error)}); write it as package.module:Name") from error
+        self.module = name.partition(":")[0]
+        self.is_classifier = is_classifier(private_copy(self.estimator))
+
+
+Subject = Model | Imported
+
+
+def load_subject(setting: Setting) -> Subject:
+    return Imported(setting.model) if ":" in setting.model else Model(setting.model, setting.weights, setting.device)
+
+
+def weights_of(subject: Subject) -> Weights:
+    if isinstance(subject, Imported):
+        return Weights(kind="none", description="no checkpoint")
+    checkpoint = subject.checkpoint
+    return Weights(
+        kind=checkpoint.kind, description=checkpoint.description, sha256=checkpoint.sha256, revision=checkpoint.revision
+    )
+
+
+def packages_of(subject: Subject) -> dict[str, str]:
+    if isinstance(subject, Imported):
+        top_level = subject.module.partition(".")[0]
+        own = _distributions().get(top_level, [])
+    else:
+        top_level, own = subject.adapter.package.replace("-", "_"), [subject.adapter.package]
+    versions = {name: metadata.version(name) for name in (*ALWAYS_RECORDED, *own)}
+    # In a maintainer's checkout the code changes while the version does not.
+    if (digest := _source_digest(top_level)) and top_level != "sklearn":
+        versions[f"{top_level} source"] = digest
+    return versions
+
+
+@lru_cache(maxsize=1)
+def _distributions() -> Any:
+    return metadata.packages_distributions()
+
+
+def _source_digest(top_level: str) -> str | None:
+    with suppress(ImportError, TypeError):
+        origin = Path(inspect.getfile(pkgutil.resolve_name(top_level)))
+        digest = hashlib.sha256()
+        for file in sorted(origin.parent.rglob("*.py")) if origin.name == "__init__.py" else [origin]:
+            digest.update(file.read_bytes())
+        return digest.hexdigest()[:12]
+    return None
+
+
+def platform_of(device: str) -> str:
+    import torch
+
+    chip = torch.cuda.get_device_name(device) if device.startswith("cuda") else torch.backends.cpu.get_cpu_capability()
+    return f"{platform.system()} {platform.machine()} {chip}, Python {'.'.join(platform.python_version_tuple()[:2])}"

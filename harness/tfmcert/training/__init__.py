@@ -1,0 +1,1 @@
+"""The seeded training of the miniatures that ship with the package."""

@@ -1,0 +1,64 @@
+"""Train one miniature on the synthetic prior."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from tfmcert.models.adapter import Architecture
+from tfmcert.models.random_copy import random_copy
+from tfmcert.training.muon import Muon
+from tfmcert.training.recipes import Recipe
+from tfmcert_controls.priors import Tasks, draw_tasks
+
+LEARNING_RATE = 6e-3
+WEIGHT_DECAY = 0.02
+WARM_UP_STEPS = 50
+QUERIES = 48
+USUAL_WIDTH, MAX_WIDTH = 20, 90
+CELLS_PER_STEP = 15_000
+"""Rows times (features + 8), summed over the batch. It keeps the cost of a step even."""
+
+
+def train(
+    architecture: Architecture, recipe: Recipe, seed: int, on_step: Callable[[float], None]
+) -> torch.nn.Module:
+    """Minimize the squared error of the readout. `on_step` receives each step's loss."""
+    network = random_copy(architecture, "miniature", seed, unit_gains=True).train()
+    learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    muon = Muon(parameter for parameter in learned if _is_matrix(parameter))
+    adam = torch.optim.Adam([p for p in learned if not _is_matrix(p)], betas=(0.9, 0.98), fused=True)
+    with torch.random.fork_rng(devices=[]):
+        generator = torch.default_generator.manual_seed(seed)
+        with torch.no_grad():
+            recipe.initialize(network)
+        for step in range(recipe.steps):
+            progress = step / recipe.steps
+            tasks = _curriculum(progress, generator)
+            loss = (recipe.predict(network, tasks.features, tasks.labels) - tasks.targets).square().mean()
+            network.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(learned, 1.0, foreach=True)
+            rate = LEARNING_RATE * min((step + 1) / WARM_UP_STEPS, 1.0, (1 - progress) / 0.6)
+            adam.param_groups[0]["lr"] = rate
+            adam.step()
+            muon.step(rate, WEIGHT_DECAY)
+            on_step(loss.item())
+    return network.eval()
+
+
+def _is_matrix(parameter: torch.Tensor) -> bool:
+    return parameter.ndim == 2 and min(parameter.shape) >= 16
+
+
+def _curriculum(progress: float, generator: torch.Generator) -> Tasks:
+    """Start with two features and short contexts, where in-context learning is easiest to discover."""
+    difficulty = min(1.0, progress / 0.5)
+    length, breadth, surprise = torch.rand(3, generator=generator).tolist()
+    context = int(32 + length * (16 + 208 * difficulty))
+    widest = 2 + (USUAL_WIDTH - 1) * difficulty**1.5
+    width = int((1 + 2 * difficulty) ** (1 - breadth) * widest**breadth + 0.5)
+    if progress > 0.3 and surprise < 0.2:
+        width = int(USUAL_WIDTH + breadth * (MAX_WIDTH - USUAL_WIDTH))
+    tasks = math.ceil(CELLS_PER_STEP / ((context + QUERIES) * (width + 8)))
+    return draw_tasks(tasks, context, QUERIES, width, generator)

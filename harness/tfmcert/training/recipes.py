@@ -1,0 +1,107 @@
+"""What differs between the five miniatures in training: the batched forward pass and the starting point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tfmcert.models.tabdpt import bin_mean
+from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
+
+TABPFN_TEMPERATURE = 0.9
+TABPFN_BUCKET_MEANS = bucket_means(TabPFNArchitecture("v3").borders("miniature"))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    predict: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
+    """(network, features (tasks, rows, width), labels (tasks, context)) to the readout (tasks, queries)."""
+    initialize: Callable[[Any], None]
+    steps: int
+
+
+def _tabicl(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    quantiles: torch.Tensor = network(X, y)
+    return quantiles.mean(-1)
+
+
+def _tabpfn(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = network(X.transpose(0, 1).contiguous(), y.T.contiguous())
+    return ((logits / TABPFN_TEMPERATURE).softmax(-1) @ TABPFN_BUCKET_MEANS).T
+
+
+def _tabfm(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    tasks, context = y.shape
+    padded = torch.nn.functional.pad(y, (0, X.shape[1] - context))
+    output: torch.Tensor = network(X, padded, torch.full((tasks,), context))
+    return output[:, context:, 0]
+
+
+def _tabdpt(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    # Each feature slot has its own weights. Real tables fill the first slots, with gaps for constant columns.
+    tasks, rows, width = X.shape
+    reach = min(network.num_features, width + int(torch.rand(()) ** 3 * network.num_features))
+    slots = torch.rand(tasks, reach).argsort(-1)[:, None, :width].expand(-1, rows, -1)
+    padded = torch.zeros(tasks, rows, network.num_features).scatter_(2, slots, X)
+    return bin_mean(network, network.eval()(padded, y, torch.tensor([width]))).T
+
+
+# With keys that start equal to the queries, attention between rows starts as a kernel smoother.
+# From independent ones these small networks spend thousands of steps at chance.
+
+
+def _initialize_tabicl(network: Any) -> None:
+    for block in network.icl_predictor.tf_icl.blocks:
+        queries, keys, _ = block.attn.in_proj_weight.chunk(3)
+        keys.copy_(queries)
+
+
+def _initialize_tabpfn_v3(network: Any) -> None:
+    for block in network.icl_blocks:
+        attention = block.icl_attention
+        _share_first_head(attention.q_projection.weight, attention.k_projection.weight, attention.num_heads)
+
+
+def _initialize_tabpfn_v2_6(network: Any) -> None:
+    network.target_embedder.weight.mul_(0.3)  # or the first normalization saturates the labels
+    for block in network.blocks:
+        attention = block.per_column_attention_between_cells
+        attention.q_projection.weight.mul_(2)
+        _share_first_head(attention.q_projection.weight, attention.k_projection.weight, attention.num_heads)
+
+
+def _share_first_head(queries: torch.Tensor, keys: torch.Tensor, heads: int) -> None:
+    """TabPFN's query rows read only the first key head, so every query head starts from that one."""
+    queries.copy_(queries.chunk(heads)[0].repeat(heads, 1))
+    keys.copy_(queries)
+
+
+def _initialize_tabfm(network: Any) -> None:
+    network.cell_embedder.fourier_frequencies.mul_(0.5)
+    for name, parameter in network.named_parameters():
+        if name.endswith(("post_attn_ln.weight", "post_ff_ln.weight")):
+            parameter.fill_(0.3)  # at one, each untrained branch drowns the features that it is added to
+        elif name.endswith(("cls_tokens", "ind_vectors")):
+            parameter.normal_(0.0, 0.2)
+    for block in network.icl_predictor.tf_icl.blocks:
+        block.attn.k_proj.load_state_dict(block.attn.q_proj.state_dict())
+
+
+def _initialize_tabdpt(network: Any) -> None:
+    torch.nn.init.orthogonal_(network.encoder.weight)
+    network.encoder.bias.zero_()
+    for encoder in network.y_encoders:
+        encoder[0].weight.mul_(0.3)  # or its normalization saturates the labels
+    for layer in network.transformer_encoder:
+        torch.nn.init.orthogonal_(layer.q_proj.weight)
+        layer.k_proj.weight.copy_(layer.q_proj.weight)
+
+
+RECIPES = {
+    "tabicl-v2": Recipe(_tabicl, _initialize_tabicl, steps=1800),
+    "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=1800),
+    "tabpfn-v2.6": Recipe(_tabpfn, _initialize_tabpfn_v2_6, steps=1500),
+    "tabfm": Recipe(_tabfm, _initialize_tabfm, steps=1200),
+    "tabdpt-v1.2": Recipe(_tabdpt, _initialize_tabdpt, steps=2400),
+}
