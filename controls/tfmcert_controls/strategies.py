@@ -15,7 +15,15 @@ from tfmcert_controls.maps import Control, Extension, Kind, affine, coupled, sep
 
 __all__ = ["LABEL_SHAPES", "controls", "extensions", "labels"]
 
-LABEL_SHAPES = ("gaussian", "heavy-tailed", "tied", "two-valued", "one-outlier", "near-outlier", "near-tied-pair")
+LABEL_SHAPES = (
+    "gaussian",
+    "heavy-tailed",
+    "tied",
+    "two-valued",
+    "one-outlier",
+    "near-outlier",
+    "near-tied-pair",
+)
 """The last four make the Gram matrix of the separable space singular, or nearly so."""
 FLOAT_WIDTHS = (torch.float64, torch.float32)
 

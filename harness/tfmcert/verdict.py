@@ -1,6 +1,8 @@
-"""The four verdicts, and what each one proves."""
+"""The four verdicts, what each one proves, and the terms that results share with their reports."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from math import isnan
 from typing import Literal
 
 Verdict = Literal["joint", "nonlinear", "none-found", "undecided"]
@@ -12,6 +14,24 @@ MEANING: dict[Verdict, str] = {
     "none-found": "Nothing cleared the noise floor; the tests are one-sided, so this does not prove fixed weights.",
     "undecided": "The measurement cannot be trusted, so it proves nothing either way.",
 }
+
+COVERAGE_FACTOR = 2.131
+"""Student's t at 95% for a sketch's default 16 probes."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One layer's operations of one kind, and their share of the joint residual. Shares may be negative."""
+
+    layer: str
+    kind: str
+    share: float
+
+
+def share_interval(share: float, error: float) -> tuple[float, float]:
+    if isnan(share):
+        return share, share
+    return max(0.0, share - COVERAGE_FACTOR * error), min(1.0, share + COVERAGE_FACTOR * error)
 
 
 def judge(joint: float, nonlinear: float, floor: float) -> Verdict:

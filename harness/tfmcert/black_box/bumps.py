@@ -34,7 +34,9 @@ class BumpTest:
     complete_over_single: float | None = None
 
 
-def bump_test(complete: Predict, y: Array, weights: Array, single: Predict | None = None, seed: int = 0) -> BumpTest:
+def bump_test(
+    complete: Predict, y: Array, weights: Array, single: Predict | None = None, seed: int = 0
+) -> BumpTest:
     """`weights` (queries, n) is a fixed-weight fit to the same context, from which the controls are built.
 
     The bumps are on the rows with the largest weights, where a model's response is largest too.
@@ -60,12 +62,18 @@ def bump_test(complete: Predict, y: Array, weights: Array, single: Predict | Non
     coupled = response(lambda v: weights @ v + np.abs(weights).max(1) * v[pairs].prod(1).sum())
     whole = response(in_raw_units(complete))
     member = None if single is None else response(in_raw_units(single))
-    return BumpTest(whole, floor, coupled, ratio(whole, floor), member, None if member is None else ratio(whole, member))
+    return BumpTest(
+        whole, floor, coupled, ratio(whole, floor), member, None if member is None else ratio(whole, member)
+    )
 
 
 def ridge_weights(X: Array, X_query: Array) -> Array:
     """The label weights of a ridge regression on standardized features."""
     centre, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
-    context, queries = (np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query))
-    weights: Array = queries @ np.linalg.solve(context.T @ context + np.eye(X.shape[1]), context.T) + 1 / len(X)
+    context, queries = (
+        np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query)
+    )
+    weights: Array = queries @ np.linalg.solve(context.T @ context + np.eye(X.shape[1]), context.T) + 1 / len(
+        X
+    )
     return weights

@@ -57,26 +57,43 @@ class EstimatorCertification:
 
 
 def certify_estimator(
-    estimator: Any, X: Any, y: Any, X_query: Any, *, budget: int = 40, seed: int = 0, progress: Progress = silent
+    estimator: Any,
+    X: Any,
+    y: Any,
+    X_query: Any,
+    *,
+    budget: int = 40,
+    seed: int = 0,
+    progress: Progress = silent,
 ) -> EstimatorCertification:
     """Decide, from at most `budget` fits, whether an estimator processes the labels `y` jointly.
 
     `estimator` has `fit` and `predict`, or `predict_proba` for a classifier, or is a function that makes such an
     object. One private copy is fitted again and again. `X` and `X_query` are passed to it as they are.
     """
-    if np.shape(X)[:1] != np.shape(y)[:1] or np.shape(X)[1:] != np.shape(X_query)[1:] or not np.shape(X_query)[0]:
-        raise InputError(f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together")
+    if (
+        np.shape(X)[:1] != np.shape(y)[:1]
+        or np.shape(X)[1:] != np.shape(X_query)[1:]
+        or not np.shape(X_query)[0]
+    ):
+        raise InputError(
+            f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together"
+        )
     return certify_refitter(Refitter(estimator, X, X_query), y, budget, seed, progress)
 
 
-def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:
+def certify_refitter(
+    fit: Refitter, y: Any, budget: int, seed: int, progress: Progress
+) -> EstimatorCertification:
     if budget < MIN_BUDGET:
         raise InputError(f"the budget must allow at least {MIN_BUDGET} fits")
     labels = _checked(y, fit.is_classifier)
     codes = np.unique(labels, return_inverse=True)[1]
     try:
         if not designs.can_split(codes):
-            raise AssumptionError("permuting changes nothing in one of any two blocks: too few rows differ in label")
+            raise AssumptionError(
+                "permuting changes nothing in one of any two blocks: too few rows differ in label"
+            )
         return _certify(fit, labels, codes, budget, Stream(seed), progress)
     except AssumptionError as error:
         return EstimatorCertification(verdict="undecided", reason=str(error), fits=fit.fits)
@@ -123,7 +140,10 @@ def _certify(
         test = "block-permutation" if verdict == "joint" else "fixed-weight"
         reason = f"a {test} contrast is {proof.excess:.3g} times its noise floor"
     elif floors.min() > scale and max(joint_test.excess, linear_test.excess) > 1e-9:
-        verdict, reason = "undecided", "randomness or rounding in the predictions is as large as the labels' spread"
+        verdict, reason = (
+            "undecided",
+            "randomness or rounding in the predictions is as large as the labels' spread",
+        )
     else:
         reason = "no contrast clears its noise floor"
     return EstimatorCertification(
@@ -139,7 +159,13 @@ def _certify(
 
 
 def _add_linear(
-    fit: Refitter, y: Array, permuted: Contrast, stream: Stream, found: list[Contrast], leaves_values: bool, budget: int
+    fit: Refitter,
+    y: Array,
+    permuted: Contrast,
+    stream: Stream,
+    found: list[Contrast],
+    leaves_values: bool,
+    budget: int,
 ) -> bool:
     """Add one fixed-weight contrast. Returns whether the estimator accepts labels that were not observed."""
     if leaves_values:
@@ -167,7 +193,9 @@ class _Test:
 
     def __init__(self, fit: Refitter, contrasts: list[Contrast], floors: Array) -> None:
         self._fit, self._contrasts = fit, contrasts
-        self._values = np.array([_evaluate(fit, contrast) for contrast in contrasts]).reshape(-1, *floors.shape)
+        self._values = np.array([_evaluate(fit, contrast) for contrast in contrasts]).reshape(
+            -1, *floors.shape
+        )
         self._ratios = np.abs(self._values) / floors
         self.excess = float(self._ratios.max(initial=0.0))
 

@@ -17,7 +17,11 @@ def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
     context, queries = _as_frame(X, "X"), _as_frame(X_query, "X_query")
     if context.shape[1] != queries.shape[1]:
         raise InputError(f"X has {context.shape[1]} features and X_query has {queries.shape[1]}")
-    if isinstance(X, pd.DataFrame) and isinstance(X_query, pd.DataFrame) and not context.columns.equals(queries.columns):
+    if (
+        isinstance(X, pd.DataFrame)
+        and isinstance(X_query, pd.DataFrame)
+        and not context.columns.equals(queries.columns)
+    ):
         if set(context.columns) != set(queries.columns):
             raise InputError("X and X_query must have the same column names")
         queries = queries[context.columns]

@@ -67,7 +67,9 @@ def canonical(source: str) -> str:
     """One spelling for each named table, whatever its letter case and whether it was given by id."""
     number = source.lower().removeprefix("openml:")
     if number.isdecimal():
-        return next((name for name, known in OPENML_IDS.items() if known == int(number)), f"openml:{int(number)}")
+        return next(
+            (name for name, known in OPENML_IDS.items() if known == int(number)), f"openml:{int(number)}"
+        )
     if number != source.lower():
         raise InputError(f"an OpenML id is a number, as in openml:189, not {source!r}")
     return next((name for name in (*EMBEDDED, *OPENML_IDS) if name.lower() == source.lower()), source)

@@ -20,7 +20,9 @@ class Table:
 def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes: bool = False) -> Table:
     """Take `target` as the labels, or else the last column. With `classes` its values are numbered."""
     if frame.shape[1] < 2:
-        raise InputError(f"{name} has only {frame.shape[1]} column; it needs a target and at least one feature")
+        raise InputError(
+            f"{name} has only {frame.shape[1]} column; it needs a target and at least one feature"
+        )
     if frame.empty:
         raise InputError(f"{name} has no rows")
     columns = [str(column) for column in frame.columns]
@@ -29,7 +31,9 @@ def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes:
     if classes:
         column = pd.Series(pd.factorize(column, sort=True)[0]).where(column.notna().to_numpy())
     if pd.api.types.is_datetime64_any_dtype(column):
-        raise InputError(f"the target {columns[index]!r} of {name} is not numeric but a date; choose another with --target")
+        raise InputError(
+            f"the target {columns[index]!r} of {name} is not numeric but a date; choose another with --target"
+        )
     labels = pd.to_numeric(column, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
     where = f"the target {columns[index]!r} of {name}"
     if (text := np.isnan(labels) & column.notna().to_numpy()).any():
@@ -50,9 +54,13 @@ def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes:
 def _find(target: str, columns: list[str]) -> int:
     if target in columns:
         return columns.index(target)
-    matches = [index for index, column in enumerate(columns) if column.strip().lower() == target.strip().lower()]
+    matches = [
+        index for index, column in enumerate(columns) if column.strip().lower() == target.strip().lower()
+    ]
     if len(matches) > 1:
-        raise InputError(f"{target!r} could mean any of {[columns[index] for index in matches]}; spell it exactly")
+        raise InputError(
+            f"{target!r} could mean any of {[columns[index] for index in matches]}; spell it exactly"
+        )
     if not matches:
         raise unknown("column", target, columns)
     return matches[0]

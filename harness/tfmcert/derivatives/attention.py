@@ -68,10 +68,17 @@ class EagerAttention(TorchFunctionMode):
         if self.block_scores:
             query, key = query.detach(), key.detach()
             attn_mask = None if attn_mask is None else attn_mask.detach()
-        return self.attend(query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else float(scale))
+        return self.attend(
+            query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else float(scale)
+        )
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float,
     ) -> torch.Tensor:
         return attention_weights(query, key, mask, scale) @ value
 
@@ -114,7 +121,17 @@ def _is_softmax_times_values(node: Node) -> bool:
     """A matrix product of two label-dependent factors, one of them a softmax. A readout has one factor."""
     if not node.name().startswith(("Bmm", "Mm", "Mv", "Dot")) or len(_inputs(node)) < 2:
         return False
-    reshaping = ("View", "UnsafeView", "Reshape", "Expand", "Clone", "Transpose", "Permute", "Unsqueeze", "ToCopy")
+    reshaping = (
+        "View",
+        "UnsafeView",
+        "Reshape",
+        "Expand",
+        "Clone",
+        "Transpose",
+        "Permute",
+        "Unsqueeze",
+        "ToCopy",
+    )
     for factor in _inputs(node):
         while factor.name().startswith(reshaping):
             factor = _inputs(factor)[0]

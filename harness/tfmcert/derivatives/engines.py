@@ -31,7 +31,12 @@ class Hessians:
 
 
 def hessian(
-    g: LabelFunction, y: Any, engine: Engine = "auto", *, block_scores: bool = False, memory: int | None = None
+    g: LabelFunction,
+    y: Any,
+    engine: Engine = "auto",
+    *,
+    block_scores: bool = False,
+    memory: int | None = None,
 ) -> torch.Tensor:
     """The Hessian of each of `g`'s predictions at the labels `y`, shape (queries, n, n).
 
@@ -70,7 +75,9 @@ def compute_hessians(
                 raise
             cause = error if isinstance(error, UnsupportedError) else summary(error)
             if engine == "one-pass":
-                raise UnavailableError(f"the one-pass engine cannot do this map ({cause}); use columns") from error
+                raise UnavailableError(
+                    f"the one-pass engine cannot do this map ({cause}); use columns"
+                ) from error
             warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=3)
     values = hessian_by_columns(g, y, block_scores=block_scores, progress=progress)
     finite(values, "curvature")
@@ -92,11 +99,19 @@ class _Check:
         gap = norm(self._weights @ products - self._product)
         if not gap <= roundoff**0.5 * norm(products) + 16 * roundoff * norm(to_numpy(gradients)):
             size = max(norm(products), norm(self._product))
-            raise UnsupportedError(f"its result misses a plain Hessian product by {gap / size:.2g} of its size")
+            raise UnsupportedError(
+                f"its result misses a plain Hessian product by {gap / size:.2g} of its size"
+            )
 
 
 def _one_pass(
-    g: LabelFunction, y: torch.Tensor, check: _Check, block_scores: bool, memory: int, by_site: bool, progress: Progress
+    g: LabelFunction,
+    y: torch.Tensor,
+    check: _Check,
+    block_scores: bool,
+    memory: int,
+    by_site: bool,
+    progress: Progress,
 ) -> Hessians:
     with strict_arithmetic():
         if y.dtype not in (torch.float32, torch.float64):

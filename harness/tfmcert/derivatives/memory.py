@@ -82,7 +82,12 @@ class _ScoreMeter(EagerAttention):
     score_bytes = 0
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float,
     ) -> torch.Tensor:
         if query.requires_grad or key.requires_grad or value.requires_grad:
             self.score_bytes += prod(query.shape[:-1]) * key.shape[-2] * query.element_size()
@@ -98,6 +103,10 @@ def _product_footprint(g: LabelFunction, y: torch.Tensor) -> tuple[int, int]:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with strict_arithmetic(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), _ScoreMeter() as meter:
+    with (
+        strict_arithmetic(),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
+        _ScoreMeter() as meter,
+    ):
         queries = len(evaluate(g, y.detach().requires_grad_()))
     return SAVED_COPIES * sum(saved.values()) + SCORE_COPIES * meter.score_bytes, queries

@@ -8,12 +8,17 @@ import numpy as np
 import torch
 
 from tfmcert.derivatives.attention import EagerAttention
+from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.threads import sharing_cores, thread_count
 from tfmcert.errors import AssumptionError, InputError, summary
 from tfmcert.geometry.manifold import Array, standardize
 
 LabelFunction = Callable[[torch.Tensor], torch.Tensor]
 """Standardized labels (n,) to predictions (queries,), or to one scalar."""
+
+MAX_AT_ONCE = 2
+"""Products in flight. Each holds its own temporaries, which the memory estimate has to cover."""
 
 
 def as_labels(y: Any) -> torch.Tensor:
@@ -30,7 +35,9 @@ def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
     if not isinstance(predictions, torch.Tensor):
         raise InputError(f"a label map must return a torch tensor, not {type(predictions).__name__}")
     if predictions.squeeze().ndim > 1 or not predictions.numel():
-        raise InputError(f"a label map must return shape (queries,) or a scalar, not {tuple(predictions.shape)}")
+        raise InputError(
+            f"a label map must return shape (queries,) or a scalar, not {tuple(predictions.shape)}"
+        )
     return predictions.reshape(-1)
 
 
@@ -63,16 +70,25 @@ def detached() -> AssumptionError:
 class Derivatives:
     """One forward pass with its graph kept, to be differentiated any number of times.
 
-    With `native`, attention runs in the map's own kernels, which allow first derivatives only.
+    With `native`, attention runs in the map's own kernels, which allow first derivatives only. With `fused`,
+    Hessian products take a faster route than plain autograd's.
     """
 
-    def __init__(self, g: LabelFunction, y: torch.Tensor, *, block_scores: bool = False, native: bool = False) -> None:
+    def __init__(
+        self,
+        g: LabelFunction,
+        y: torch.Tensor,
+        *,
+        block_scores: bool = False,
+        native: bool = False,
+        fused: bool = False,
+    ) -> None:
         with strict_arithmetic():
             self._labels = y.detach().clone().requires_grad_()
             if native:
                 self._predictions = evaluate_with_graph(g, self._labels)
             else:
-                with EagerAttention(block_scores=block_scores) as attention:
+                with (FusedLayers if fused else EagerAttention)(block_scores=block_scores) as attention:
                     self._predictions = evaluate_with_graph(g, self._labels, may_be_flat=block_scores)
                 attention.check_nothing_escaped(self._predictions)
         self.predictions = self._predictions.detach()
@@ -119,6 +135,15 @@ class HessianOperator:
         if directions.ndim == 1:
             return self._product(directions)
         return torch.stack([self._product(direction) for direction in directions.T], dim=1)
+
+    def in_parallel(self, columns: Any) -> torch.Tensor:
+        """As `@`, with the columns dealt to threads that share the graph."""
+        directions = torch.as_tensor(columns).to(self._labels).T
+        threads = min(len(directions), thread_count(directions), MAX_AT_ONCE)
+        if threads == 1:
+            return self @ columns
+        with sharing_cores(threads) as pool:
+            return torch.stack(list(pool.map(self._product, directions)), dim=1)
 
     def _product(self, direction: torch.Tensor) -> torch.Tensor:
         if not self._gradient.requires_grad:  # a linear map

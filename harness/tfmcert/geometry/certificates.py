@@ -64,7 +64,11 @@ class Corrections:
         """|P H P|, A_T and X_sep."""
         scale = float(np.abs(hessian).max()) or 1.0  # squares of very large or small entries would overflow
         curvature = self.apply(hessian / scale)
-        return norm(curvature.tangent) * scale, norm(curvature.corrected) * scale, norm(curvature.residual) * scale
+        return (
+            norm(curvature.tangent) * scale,
+            norm(curvature.corrected) * scale,
+            norm(curvature.residual) * scale,
+        )
 
 
 def norm(values: Array) -> float:
@@ -96,7 +100,9 @@ def certificates(H: Any, y: Any, gradient: Any = None) -> Certificates:
     n = corrections.space.size
     hessians = as_array(H, "Hessian")
     if hessians.ndim not in (2, 3) or hessians.shape[-2:] != (n, n) or not hessians.size:
-        raise InputError(f"{n} labels need a Hessian of shape ({n}, {n}) or (queries, {n}, {n}), not {hessians.shape}")
+        raise InputError(
+            f"{n} labels need a Hessian of shape ({n}, {n}) or (queries, {n}, {n}), not {hessians.shape}"
+        )
     gradients = None if gradient is None else as_array(gradient, "gradient")
     if gradients is not None and gradients.shape != hessians.shape[:-1]:
         raise InputError(f"the gradient must have shape {hessians.shape[:-1]}, not {gradients.shape}")

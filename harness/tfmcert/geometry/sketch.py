@@ -75,7 +75,9 @@ class Seen:
         return columns
 
     def extended(self, directions: Array, products: Array) -> "Seen":
-        return Seen(self.space, np.hstack([self.directions, directions]), np.hstack([self.products, products]))
+        return Seen(
+            self.space, np.hstack([self.directions, directions]), np.hstack([self.products, products])
+        )
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,9 @@ def sketch(
         if enough and enough(seen):
             return Sketch(seen, seen.directions.shape[1], None)
     if complete:
-        return Sketch(seen, wanted, Estimate(norm(space.project(seen.products)), seen.a_t_lower, seen.x_sep_lower))
+        return Sketch(
+            seen, wanted, Estimate(norm(space.project(seen.products)), seen.a_t_lower, seen.x_sep_lower)
+        )
 
     signs = rademacher(space.size, budget - wanted, generator)
     probes = seen.unseen(signs)
@@ -124,7 +128,9 @@ def sketch(
     # The probes tighten the bound too. Combinations that nearly cancel would only magnify rounding.
     basis, lengths, rotation = np.linalg.svd(probes, full_matrices=False)
     kept = lengths > 0.1 * lengths[0]
-    return Sketch(seen.extended(basis[:, kept], products @ rotation[kept].T / lengths[kept]), budget, estimate)
+    return Sketch(
+        seen.extended(basis[:, kept], products @ rotation[kept].T / lengths[kept]), budget, estimate
+    )
 
 
 def _next_block(seen: Seen, size: int, generator: np.random.Generator) -> Array:

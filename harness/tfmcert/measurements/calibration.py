@@ -34,7 +34,11 @@ def calibrate(rows: int = 256, seed: int = 0) -> list[Calibration]:
     return [
         _calibrate(control)
         for y in (labels, labels.float())
-        for control in (affine(y, seed).extended(1.0, seed), separable(y, seed).extended(0.25, seed), coupled(y, seed))
+        for control in (
+            affine(y, seed).extended(1.0, seed),
+            separable(y, seed).extended(0.25, seed),
+            coupled(y, seed),
+        )
     ]
 
 

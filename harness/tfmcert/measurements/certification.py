@@ -17,20 +17,11 @@ from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, sketch
 from tfmcert.geometry.split import AttentionEffect, attention_effect, residual_weights
 from tfmcert.measurements.figures import Figures, average, from_norms, noise_floor
 from tfmcert.progress import Progress, between, part, silent
-from tfmcert.verdict import Verdict, combine, judge
+from tfmcert.verdict import Source, Verdict, combine, judge
 
 Method = Literal["exact", "sketch"]
 MAX_OFF_CENTRE = 0.05
 """In standard deviations. Beyond it the labels are not a package's standardized ones with some rounding."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """One layer's operations of one kind, and their share of the joint residual. Shares may be negative."""
-
-    layer: str
-    kind: str
-    share: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +75,9 @@ def certify(
         raise InputError(f"a sketch needs at least {MIN_PRODUCTS} products")
     labels = as_labels(y)
     if (offset := float(labels.double().mean().abs() / labels.double().std())) > MAX_OFF_CENTRE:
-        raise InputError(f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero")
+        raise InputError(
+            f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero"
+        )
     try:
         with explaining_exhaustion():
             require_room(g, labels, memory, dense=method == "exact")
@@ -116,9 +109,13 @@ def _exact(
 ) -> Certification:
     g, labels, corrections = subject.g, subject.labels, subject.corrections
     split = 0.7 if attention else 1.0
-    result = compute_hessians(g, labels, engine, memory=memory, by_site=sources, progress=between(progress, 0, split))
+    result = compute_hessians(
+        g, labels, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
+    )
     hessians = finite(result.values, "curvature")
-    noise = subject.audit.noise(np.einsum("pq,qij,pj->pi", subject.audit.weights, hessians, subject.audit.probes))
+    noise = subject.audit.noise(
+        np.einsum("pq,qij,pj->pi", subject.audit.weights, hessians, subject.audit.probes)
+    )
     floors = np.array([subject.floor(query, noise[query], norm(H)) for query, H in enumerate(hessians)])
     queries = [
         from_norms(*corrections.norms(hessian), subject.slope(query), float(floors[query]))
@@ -133,7 +130,9 @@ def _exact(
         certification = replace(certification, attention=effect)
     if result.by_site is not None and certification.verdict == "joint":
         weights = residual_weights(corrections, hessians, floors)
-        shares = {site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()}
+        shares = {
+            site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()
+        }
         found = tuple(Source(site.layer, site.kind, float(share)) for site, share in shares.items())
         certification = replace(certification, sources=found)
     return certification
@@ -146,14 +145,16 @@ def _sketch(
     generator: np.random.Generator,
     progress: Progress,
 ) -> Certification:
-    derivatives = Derivatives(subject.g, subject.labels)
+    derivatives = Derivatives(subject.g, subject.labels, fused=True)
     mixes = zip(subject.audit.weights, subject.audit.probes, strict=True)
     repeated = [derivatives.hessian_operator(torch.tensor(weights)) @ probe for weights, probe in mixes]
     noise = subject.audit.noise(finite(torch.stack(repeated), "curvature"))
     queries, spent = [], 0
     for query in range(derivatives.queries):
         stage = part(progress, query, derivatives.queries)
-        figures, count = _sketch_query(subject, derivatives, query, noise[query], budget, stop_above, generator, stage)
+        figures, count = _sketch_query(
+            subject, derivatives, query, noise[query], budget, stop_above, generator, stage
+        )
         queries.append(figures)
         spent += count
         if stop_above == 0 and figures.x_sep_lower > figures.floor:
@@ -176,7 +177,7 @@ def _sketch_query(
     def multiply(columns: Array) -> Array:
         nonlocal spent
         spent += columns.shape[1]
-        products = finite(operator @ columns, "curvature")
+        products = finite(operator.in_parallel(columns), "curvature")
         progress(spent / budget)
         return products
 
@@ -205,7 +206,9 @@ def _sketch_query(
 def _conclude(queries: list[Figures], method: Method) -> Certification:
     verdicts = [judge(query.x_sep_lower, query.a_t_lower, query.floor) for query in queries]
     verdict = combine(verdicts)
-    where = f"on {verdicts.count(verdict)} of {len(verdicts)} queries" if len(verdicts) > 1 else "on the query"
+    where = (
+        f"on {verdicts.count(verdict)} of {len(verdicts)} queries" if len(verdicts) > 1 else "on the query"
+    )
     reason = {
         "joint": f"X_sep clears its noise floor {where}",
         "nonlinear": f"A_T clears its noise floor {where}, and X_sep never does",

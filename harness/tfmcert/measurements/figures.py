@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from math import hypot, isnan, nan
+from math import hypot, nan
 from statistics import fmean
 
 from tfmcert.geometry.certificates import ROUNDING, ratio, share
+from tfmcert.verdict import share_interval
 
 MARGIN = 16
 """How many times the estimated error a certificate must exceed. docs/concepts.md derives it."""
-COVERAGE_FACTOR = 2.131
-"""Student's t at 95% for the default 16 probes."""
 
 
-def noise_floor(roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float) -> float:
+def noise_floor(
+    roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float
+) -> float:
     """Every correction is an orthogonal projection, so a certificate is off by at most the Hessian's error.
 
     That error is the measured `noise`, plus one rounding of the raw Hessian and of the curvature that the
@@ -44,11 +45,11 @@ class Figures:
     @property
     def a_t_share_interval(self) -> tuple[float, float]:
         """A nominal 95% interval."""
-        return _interval(self.a_t_share, self.a_t_share_error)
+        return share_interval(self.a_t_share, self.a_t_share_error)
 
     @property
     def x_sep_share_interval(self) -> tuple[float, float]:
-        return _interval(self.x_sep_share, self.x_sep_share_error)
+        return share_interval(self.x_sep_share, self.x_sep_share_error)
 
 
 def from_norms(tangent_norm: float, a_t: float, x_sep: float, slope: float, floor: float) -> Figures:
@@ -74,9 +75,3 @@ def average(parts: Sequence[Figures]) -> dict[str, float]:
         name: hypot(*values) / len(values) if name.endswith("_error") else fmean(values)
         for name, values in columns.items()
     }
-
-
-def _interval(value: float, error: float) -> tuple[float, float]:
-    if isnan(value):
-        return nan, nan
-    return max(0.0, value - COVERAGE_FACTOR * error), min(1.0, value + COVERAGE_FACTOR * error)

@@ -40,7 +40,9 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
     def difference(index: int, step: float) -> Array:
         """Shape (queries, n)."""
         move = torch.as_tensor(step * directions[index]).to(y)
-        ahead, behind = (finite(Derivatives(g, point, native=True).gradients, "gradient") for point in (y + move, y - move))
+        ahead, behind = (
+            finite(Derivatives(g, point, native=True).gradients, "gradient") for point in (y + move, y - move)
+        )
         progress(0.8 * min(1.0, difference.cache_info().misses / (len(directions) + 6)))
         return (ahead - behind) / (2 * step)
 
@@ -55,7 +57,9 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
     differences = np.stack([difference(index, step) for index in range(len(directions))], axis=1)
 
     eager = Derivatives(g, y)
-    by_query = [(eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)]
+    by_query = [
+        (eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)
+    ]
     products = finite(torch.stack(by_query), "curvature")
     progress(1.0)
 

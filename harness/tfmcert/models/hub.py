@@ -30,4 +30,6 @@ def fetch(repository: str, filename: str) -> Path:
 
 def revision(checkpoint: Path) -> str | None:
     """The hub commit of a checkpoint that lies in the hub's cache."""
-    return next((path.name for path in (checkpoint, *checkpoint.parents) if path.parent.name == "snapshots"), None)
+    return next(
+        (path.name for path in (checkpoint, *checkpoint.parents) if path.parent.name == "snapshots"), None
+    )

@@ -33,9 +33,13 @@ class TabPFN(Adapter):
         if path.exists():
             return path
         if constants.HF_HUB_OFFLINE:  # the package's licence check would go online regardless
-            raise UnavailableError(f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}")
+            raise UnavailableError(
+                f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}"
+            )
         with mock.patch.dict(os.environ, TABPFN_NO_BROWSER="1"):
-            errors = download_model(path, version=ModelVersion(self.generation), which="regressor", model_name=path.name)
+            errors = download_model(
+                path, version=ModelVersion(self.generation), which="regressor", model_name=path.name
+            )
         if errors == "ok":
             return path
         raise self._explain(errors[0], path) from errors[0]
@@ -43,13 +47,17 @@ class TabPFN(Adapter):
     def _explain(self, error: Exception, path: Path) -> UnavailableError:
         # The package reports any failure to reach the hub as a gate; the cause tells the two apart.
         cause = error.__cause__ or error
-        status = getattr(cause, "code", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        status = getattr(cause, "code", None) or getattr(
+            getattr(cause, "response", None), "status_code", None
+        )
         if "TABPFN_TOKEN" in str(error) or status == HTTPStatus.UNAUTHORIZED:
             return UnavailableError(
                 f"TabPFN {self.generation} is behind a licence gate; accept it at https://ux.priorlabs.ai and "
                 "set TABPFN_TOKEN to your API key (and HF_TOKEN, if the hub asks for a login)"
             )
-        return UnavailableError(f"could not download {path.name} ({summary(cause)}); check the network, {WITHOUT_DOWNLOAD}")
+        return UnavailableError(
+            f"could not download {path.name} ({summary(cause)}); check the network, {WITHOUT_DOWNLOAD}"
+        )
 
     def load(self, checkpoint: Path, device: str) -> Any:
         from tabpfn import TabPFNRegressor

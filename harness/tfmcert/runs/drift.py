@@ -15,17 +15,31 @@ SAME_CONTEXT = ("rows", "queries", "seed")
 def check_drift(drift: Drift, baseline: list[Record], current: list[Record]) -> Iterator[Check]:
     """The records are in order of context, and all are decided."""
     if len(baseline) != len(current):
-        yield Check("baseline", False, f"the baseline has {len(baseline)} contexts and this run has {len(current)}")
+        yield Check(
+            "baseline", False, f"the baseline has {len(baseline)} contexts and this run has {len(current)}"
+        )
         return
     for old, new in zip(baseline, current, strict=True):
         if cause := _incomparable(_inputs(old), _inputs(new)):
-            yield Check("baseline", False, f"context {new.context} cannot be compared with the baseline's: {cause}")
+            yield Check(
+                "baseline", False, f"context {new.context} cannot be compared with the baseline's: {cause}"
+            )
             return
     before, after = [_result(record) for record in baseline], [_result(record) for record in current]
-    moves = [(old.verdict, new.verdict) for old, new in zip(before, after, strict=True) if old.verdict != new.verdict]
-    moved = f"moved from {moves[0][0]} to {moves[0][1]} in {len(moves)} of {len(after)} contexts" if moves else "held"
+    moves = [
+        (old.verdict, new.verdict)
+        for old, new in zip(before, after, strict=True)
+        if old.verdict != new.verdict
+    ]
+    moved = (
+        f"moved from {moves[0][0]} to {moves[0][1]} in {len(moves)} of {len(after)} contexts"
+        if moves
+        else "held"
+    )
     yield Check("verdict drift", not moves, f"the verdict {moved}")
-    yield from _summary_drift(drift, before, after) if drift.summary_only else _operator_drift(drift, before, after)
+    yield from (
+        _summary_drift(drift, before, after) if drift.summary_only else _operator_drift(drift, before, after)
+    )
 
 
 def _inputs(record: Record) -> Inputs:
@@ -50,7 +64,11 @@ def _incomparable(old: Inputs, new: Inputs) -> str | None:
 def _operator_drift(drift: Drift, before: list[Result], after: list[Result]) -> Iterator[Check]:
     """The worst query of the worst context."""
     pairs = list(zip(before, after, strict=True))
-    for name, unit in (("predictions", " label deviations"), ("sensitivities", " (relative)"), ("curvature", " (relative)")):
+    for name, unit in (
+        ("predictions", " label deviations"),
+        ("sensitivities", " (relative)"),
+        ("curvature", " (relative)"),
+    ):
         distance = float(np.max([_distance(name, old, new) for old, new in pairs]))
         yield bound(f"the drift in {name}", distance, "at most", getattr(drift, name), unit)
 
@@ -68,7 +86,9 @@ def _distance(name: str, old: Result, new: Result) -> float:
     if name == "predictions":
         return float(change.max())
     # A map with no curvature has only rounding in its place, which differs entirely from run to run.
-    allowance = (old.figures.get("floor") or 0.0) if name == "curvature" and old.verdict == "none-found" else 0.0
+    allowance = (
+        (old.figures.get("floor") or 0.0) if name == "curvature" and old.verdict == "none-found" else 0.0
+    )
     size = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
     if old.engine == "black-box":  # a contrast can be near zero by chance, so the queries share one scale
         change, size = np.linalg.norm(change, keepdims=True), np.linalg.norm(size, keepdims=True)
@@ -79,7 +99,11 @@ def _distance(name: str, old: Result, new: Result) -> float:
 
 def _summary_drift(drift: Drift, before: list[Result], after: list[Result]) -> Iterator[Check]:
     old, new = mean_figures(before), mean_figures(after)
-    for name, figure in (("A_T share", "a_t_share"), ("X_sep share", "x_sep_share"), ("joint effect", "effect")):
+    for name, figure in (
+        ("A_T share", "a_t_share"),
+        ("X_sep share", "x_sep_share"),
+        ("joint effect", "effect"),
+    ):
         if figure in old or figure in new:
             first, second = old.get(figure), new.get(figure)
             change = None if first is None or second is None else abs(second - first)
@@ -108,11 +132,19 @@ def differences(baseline: list[Record], current: list[Record]) -> list[str]:
 
 def _describe(inputs: Inputs) -> dict[str, str]:
     weights = inputs.weights
-    marks = [f"{label} {value[:10]}" for label, value in (("sha256", weights.sha256), ("revision", weights.revision)) if value]
+    marks = [
+        f"{label} {value[:10]}"
+        for label, value in (("sha256", weights.sha256), ("revision", weights.revision))
+        if value
+    ]
     return {
         "weights": ", ".join([weights.description, *marks]),
         **{f"package {name}": version for name, version in inputs.packages.items()},
         "data": inputs.context_digest[:10],
         "platform": inputs.platform,
-        **{name: str(inputs.options[name]) for name in ("method", "engine", "device") if name in inputs.options},
+        **{
+            name: str(inputs.options[name])
+            for name in ("method", "engine", "device")
+            if name in inputs.options
+        },
     }

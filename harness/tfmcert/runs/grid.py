@@ -74,7 +74,9 @@ def expand(grid: Grid, folder: Path) -> list[Setting]:
         for name, count in Counter(names).items():
             if count > 1:
                 raise InputError(f"the {kind} {name!r} is listed twice; tables can be told apart with `name`")
-    scopes = [(_among("model", o.model, models), _among("dataset", o.dataset, labels), o) for o in grid.overrides]
+    scopes = [
+        (_among("model", o.model, models), _among("dataset", o.dataset, labels), o) for o in grid.overrides
+    ]
 
     settings = []
     for model in models:

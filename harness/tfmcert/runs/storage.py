@@ -35,17 +35,29 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise UnavailableError(f"cannot write {path}: {error.strerror}; what was finished before is kept") from error
+        raise UnavailableError(
+            f"cannot write {path}: {error.strerror}; what was finished before is kept"
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda stream: stream.write(text.encode()))
 
 
+def append_text(path: Path, text: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise UnavailableError(f"cannot write {path}: {error.strerror}") from error
+
+
 def to_json(document: Document) -> str:
     """Indented, with each list of numbers on one line, so that it reads and diffs well."""
     text = document.model_dump_json(indent=2)
-    return re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda row: "[" + " ".join(row[0][1:-1].split()) + "]", text) + "\n"
+    return (
+        re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda row: "[" + " ".join(row[0][1:-1].split()) + "]", text) + "\n"
+    )
 
 
 def read(path: Path, kind: type[D]) -> D:
@@ -62,7 +74,9 @@ def read(path: Path, kind: type[D]) -> D:
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise InputError(f"{path} is not a tfmcert {name}: it has no format number")
     if fields["format"] > FORMAT:
-        raise NewerFormatError(f"{path} has format {fields['format']}, and this tfmcert reads up to {FORMAT}; upgrade it")
+        raise NewerFormatError(
+            f"{path} has format {fields['format']}, and this tfmcert reads up to {FORMAT}; upgrade it"
+        )
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -32,15 +32,23 @@ def main(
 
 
 def _train_and_save(model: str, out: Path, seed: int, steps: int | None) -> None:
-    architecture, recipe = architecture_of(model), replace(RECIPES[model], steps=steps or RECIPES[model].steps)
+    architecture, recipe = (
+        architecture_of(model),
+        replace(RECIPES[model], steps=steps or RECIPES[model].steps),
+    )
     losses: list[float] = []
 
     def report(loss: float) -> None:
         losses.append(loss)
         if len(losses) % REPORT_EVERY == 0:
-            print(f"{model} step {len(losses)}/{recipe.steps} loss {fmean(losses[-REPORT_EVERY:]):.3f}", flush=True)
+            print(
+                f"{model} step {len(losses)}/{recipe.steps} loss {fmean(losses[-REPORT_EVERY:]):.3f}",
+                flush=True,
+            )
 
-    architecture.save(train(architecture, recipe, seed, report), "miniature", out / architecture.checkpoint_name)
+    architecture.save(
+        train(architecture, recipe, seed, report), "miniature", out / architecture.checkpoint_name
+    )
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ class Call:
         return [leaf for leaf in tree_flatten((self.args, self.kwargs))[0] if isinstance(leaf, Dual)]
 
     def apply(
-        self, values: list[torch.Tensor], constant: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+        self,
+        values: list[torch.Tensor],
+        constant: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     ) -> torch.Tensor:
         """The operation with `values` in place of its duals, and `constant` applied to other float tensors."""
         leaves, structure = tree_flatten((self.args, self.kwargs))

@@ -14,10 +14,13 @@ class Gram:
     """Tangents have shape (..., directions), and each is summed over its leading axes."""
 
     def __init__(self, queries: int, directions: int, like: torch.Tensor) -> None:
+        self.queries = queries
         self._half = like.new_zeros(queries, directions, directions)
         self._rows = ROWS if like.is_cpu else 64 * ROWS
         edges = [*range(0, directions, max(STRIP, directions // 8)), directions]
-        self._strips = [(low, high, like.new_zeros(queries * (high - low), high)) for low, high in pairwise(edges)]
+        self._strips = [
+            (low, high, like.new_zeros(queries * (high - low), high)) for low, high in pairwise(edges)
+        ]
 
     def add_cross(self, sources: torch.Tensor, tangent: torch.Tensor) -> None:
         """H[q] += Z' J + J' Z, for Z = sources[q] and J = tangent of the same shape."""
@@ -26,8 +29,12 @@ class Gram:
         if Z.transpose(0, 1).is_contiguous():  # then one tall product serves all queries
             self._half.view(-1, n).addmm_(Z.transpose(0, 1).view(len(J), -1).T, J)
         else:
-            for half, source in zip(self._half, Z, strict=True):
-                half.addmm_(source.T, J)
+            for query, source in enumerate(Z):
+                self.add_cross_for(query, source, J)
+
+    def add_cross_for(self, query: int, source: torch.Tensor, tangent: torch.Tensor) -> None:
+        n = tangent.shape[-1]
+        self._half[query].addmm_(source.reshape(-1, n).T, tangent.reshape(-1, n))
 
     def add_weighted_cross(self, weights: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> None:
         """H[q] += A' diag(weights[q]) B and its transpose."""
@@ -43,7 +50,7 @@ class Gram:
     def add_token_squares(self, weights: torch.Tensor, tangent: torch.Tensor) -> None:
         """H[q] += sum over tokens t of weights[q, t] J[t]' J[t]. The queries share each token's product."""
         queries, n, _ = self._half.shape
-        if queries < 2 or tangent.shape[1] < 32:
+        if queries < 2 or tangent.shape[1] < 12:
             self.add_square(weights[..., None].expand(-1, -1, tangent.shape[1]), tangent)
         elif weights.any():
             tokens = max(1, self._rows * 512 // n**2)

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tfmcert.derivatives.one_pass.call import Call, Dual
+from tfmcert.derivatives.one_pass.rows import as_rows, copy_rows
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.steps import Operand, Step, Tape
 from tfmcert.derivatives.one_pass.workers import Workers, start_workers
@@ -27,7 +28,7 @@ def sweep(tape: Tape, columns: torch.Tensor, by_site: bool, progress: Progress) 
     efforts = np.cumsum([_effort(step) for step in tape.steps])
     with start_workers(len(like), width, like) as workers:
         for (step, finished), effort in zip(with_last_uses(tape), efforts, strict=True):
-            _run(step, mirrors, workers, like, width)
+            _run(step, mirrors, workers, width)
             for storage in finished:
                 del mirrors[storage]
             if by_site and step.adjoint is not None:
@@ -38,14 +39,16 @@ def sweep(tape: Tape, columns: torch.Tensor, by_site: bool, progress: Progress) 
 
 def with_last_uses(tape: Tape) -> Iterator[tuple[Step, list[int]]]:
     """Each step, with the storages that no later one touches."""
-    last = {place.storage: index for index, step in enumerate(tape.steps) for place in (*step.inputs, step.output)}
+    last = {
+        place.storage: index for index, step in enumerate(tape.steps) for place in (*step.inputs, step.output)
+    }
     finished = defaultdict(list)
     for storage, index in last.items():
         finished[index].append(storage)
     return ((step, finished[index]) for index, step in enumerate(tape.steps))
 
 
-def _run(step: Step, mirrors: dict[int, torch.Tensor], workers: Workers, like: torch.Tensor, width: int) -> None:
+def _run(step: Step, mirrors: dict[int, torch.Tensor], workers: Workers, width: int) -> None:
     def argument(operand: Operand) -> Dual | torch.Tensor:
         if operand.place is None:
             return operand.value
@@ -54,24 +57,14 @@ def _run(step: Step, mirrors: dict[int, torch.Tensor], workers: Workers, like: t
     args, kwargs = tree_map_only(Operand, argument, (step.args, step.kwargs))
     output = step.output
     if output.storage not in mirrors:
-        mirrors[output.storage] = _allocate(output.capacity, width, like)
+        mirrors[output.storage] = workers.buffers.empty(output.capacity, width)
         if step.in_place:  # the rest of a storage that held only constants until now
             mirrors[output.storage].zero_()
     destination = output.within(mirrors[output.storage])
-    out = _allocate(prod(output.shape), width, like).view(destination.shape) if step.in_place else destination
+    out = workers.buffers.empty(*destination.shape) if step.in_place else destination
     step.rule.apply(Call(step.function, args, kwargs, out, step.adjoint, workers))
     if step.in_place:
-        destination.copy_(out)
-
-
-def _allocate(rows: int, width: int, like: torch.Tensor) -> torch.Tensor:
-    if not like.is_cpu:
-        return like.new_empty(rows, width)
-    # NumPy asks the kernel for huge pages and torch does not. Faulting in small ones costs more than most rules.
-    spare, size = 64, rows * width * like.element_size()
-    buffer = np.empty(size + spare, dtype=np.uint8)
-    start = -buffer.ctypes.data % spare  # aligned to a cache line
-    return torch.from_numpy(buffer[start : start + size]).view(like.dtype).view(rows, width)
+        copy_rows(workers, *as_rows(destination), *as_rows(out))
 
 
 def _effort(step: Step) -> int:

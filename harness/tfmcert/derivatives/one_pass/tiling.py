@@ -10,7 +10,7 @@ from tfmcert.derivatives.one_pass import rules
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.steps import Step, Tape
 from tfmcert.derivatives.one_pass.sweep import sweep, with_last_uses
-from tfmcert.derivatives.one_pass.workers import thread_count
+from tfmcert.derivatives.threads import thread_count
 from tfmcert.progress import Progress, part
 
 MAX_BLOCKS = 16

@@ -7,18 +7,14 @@ from typing import TypeVar
 
 import torch
 
+from tfmcert.derivatives.one_pass.buffers import Buffers
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.threads import sharing_cores, thread_count
 
 Tile = TypeVar("Tile")
 
 CPU_TILE, ACCELERATOR_TILE = 2**18, 2**24
 """Elements in a tile of a tangent. On a CPU that is 1 MiB, a core's own cache."""
-MAX_THREADS = 16
-"""Beyond this, threads mostly wait for the interpreter lock."""
-
-
-def thread_count(like: torch.Tensor) -> int:
-    return min(torch.get_num_threads(), MAX_THREADS) if like.is_cpu else 1
 
 
 class Workers:
@@ -29,6 +25,7 @@ class Workers:
 
     def __init__(self, pool: ThreadPoolExecutor, grams: list[Gram], like: torch.Tensor) -> None:
         self._pool, self._grams = pool, grams
+        self.buffers = Buffers(like)
         self.tile = CPU_TILE if like.is_cpu else ACCELERATOR_TILE
 
     def each(self, tiles: Sequence[Tile], work: Callable[[Tile, Gram], object]) -> None:
@@ -57,16 +54,5 @@ class Workers:
 @contextmanager
 def start_workers(queries: int, directions: int, like: torch.Tensor) -> Iterator[Workers]:
     grams = [Gram(queries, directions, like) for _ in range(thread_count(like))]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(len(grams), initializer=_prepare_thread) as pool:
-            yield Workers(pool, grams, like)
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _prepare_thread() -> None:
-    torch.set_num_threads(1)
-    # Sharp attention underflows, and products on denormals run many times slower. This is per thread.
-    torch.set_flush_denormal(True)
+    with sharing_cores(len(grams)) as pool:
+        yield Workers(pool, grams, like)

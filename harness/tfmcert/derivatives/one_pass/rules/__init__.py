@@ -15,10 +15,10 @@ NORMALIZATION = Rule(normalization.apply, "normalization")
 # fmt: off
 MOVES = {
     "cat", "stack", "index", "index_select", "gather", "constant_pad_nd", "roll", "flip", "repeat", "tril", "triu",
-    "where", "masked_fill", "fill", "zero", "slice_scatter", "select_scatter", "index_put",
+    "where", "masked_fill", "fill", "zero", "slice_scatter", "select_scatter", "index_put", "clone", "copy",
 }
 # fmt: on
-LINEAR_POINTWISE = {"add", "sub", "rsub", "neg", "clone", "_to_copy", "copy", "nan_to_num"}
+LINEAR_POINTWISE = {"add", "sub", "rsub", "neg", "_to_copy", "nan_to_num"}
 
 
 def choose(op: Any, dependent: list[bool], kwargs: dict[str, Any]) -> Rule:
@@ -30,7 +30,11 @@ def choose(op: Any, dependent: list[bool], kwargs: dict[str, Any]) -> Rule:
         return Rule(linear.apply_product)
     if name in ("sum", "mean") and len(dependent) > 1:
         return Rule(linear.apply_reduction)
-    if name in LINEAR_POINTWISE or (name == "mul" and sum(dependent) == 1) or (name == "div" and not dependent[1]):
+    if (
+        name in LINEAR_POINTWISE
+        or (name == "mul" and sum(dependent) == 1)
+        or (name == "div" and not dependent[1])
+    ):
         return Rule(pointwise.apply)
     if torch.Tag.nondeterministic_seeded in op.tags:
         return Rule(_refuse_randomness)

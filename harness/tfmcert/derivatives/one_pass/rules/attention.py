@@ -11,6 +11,11 @@ from tfmcert.derivatives.one_pass.call import Call, Dual, value_of
 from tfmcert.derivatives.one_pass.gram import Gram
 from tfmcert.derivatives.one_pass.rules.heads import Heads, by_factors, by_scores, through_values
 
+ROWS_PER_FEATURE = 5
+"""Where the two formulas were measured to cost the same."""
+
+Group = tuple[int | slice, ...]
+
 
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float
@@ -20,6 +25,13 @@ def attend(
 
 
 def apply(call: Call) -> None:
+    """Rows whose adjoint is exactly zero for every query are taken to be unused, and get a zero tangent.
+
+    They are a last layer's context rows, or padding. If one did matter, the engine's check would fail.
+    """
+    if call.adjoint is None:
+        call.out.zero_()
+        return
     *inputs, mask, scale = call.args
     *batch, rows, _, directions = call.out.shape
     keys, width = value_of(inputs[1]).shape[-2:]
@@ -30,44 +42,41 @@ def apply(call: Call) -> None:
     values = [batched(value_of(argument).to(call.out), 2) for argument in inputs]
     tangents = [batched(argument.tangent, 3) if isinstance(argument, Dual) else None for argument in inputs]
     masks = None if mask is None else mask.expand(*batch, rows, keys)[None]
-    adjoints = None if call.adjoint is None else call.adjoint.movedim(0, -2)[None]
+    adjoints = call.adjoint.movedim(0, -2)[None]
 
-    def work(tile: tuple[tuple[int | slice, ...], slice, bool], gram: Gram) -> None:
-        group, span, curved = tile
+    def work(group: Group, gram: Gram) -> None:
+        out, adjoint = call.out[None][group], adjoints[group].flatten(0, -4)
+        used = adjoint.transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
+        span = slice(used[0], used[-1] + 1) if used else slice(0, 0)
+        out[..., : span.start, :, :] = out[..., span.stop :, :, :] = 0.0
+        if not used:
+            return
         q, k, v = (tensor[group].flatten(0, -3) for tensor in values)
-        dq, dk, dv = (tensor if tensor is None else tensor[group].flatten(0, -4) for tensor in tangents)
-        weights = attention_weights(q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale)
-        adjoint = adjoints[group].flatten(0, -4)[:, span] if curved and adjoints is not None else None
-        # Softmax ignores what all keys share, and leaving it in would only cost digits.
-        scaled_keys = (k - k.mean(1, keepdim=True)) * scale
-        dq = dq if dq is None else dq[:, span]
-        heads = Heads(q[:, span], scaled_keys, v, dq, dk, dv, scale, weights, adjoint, call.workers.tile)
+        dq, dk, dv = (tensor if tensor is None else tensor[group] for tensor in tangents)
+        dq = dq if dq is None else dq[..., span, :, :]
+        dq, dk, dv = (t if t is None else call.workers.buffers.packed(t).flatten(0, -4) for t in (dq, dk, dv))
+        P = attention_weights(
+            q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale
+        )
+        centred = k - k.mean(
+            1, keepdim=True
+        )  # softmax ignores what all keys share, which would only cost digits
+        heads = Heads(q[:, span], centred, v, dq, dk, dv, scale, P, adjoint[:, span], call.workers)
         if dq is None and dk is None:
             result = through_values(heads)
+        elif span.stop - span.start > ROWS_PER_FEATURE * width:
+            result = by_factors(heads, gram)
         else:
-            factored = adjoint is not None and span.stop - span.start > 2 * width * (1 + width / directions)
-            result = by_factors(heads, gram) if factored else by_scores(heads, gram)
-        destination = call.out[None][group][..., span, :, :]
-        destination.copy_(result.view(destination.shape))
+            result = by_scores(heads, gram)
+        out[..., span, :, :] = result.view(out[..., span, :, :].shape)
 
     per_head = (rows + keys) * width * directions
-    groups = _groups([1, *batch], max(1, 2 * call.workers.tile // per_head))
-    call.workers.each([(group, *span) for span in _spans(call.adjoint, rows) for group in groups], work)
+    call.workers.each(_groups([1, *batch], max(1, 2 * call.workers.tile // per_head)), work)
 
 
-def _groups(batch: list[int], size: int) -> list[tuple[int | slice, ...]]:
+def _groups(batch: list[int], size: int) -> list[Group]:
     """Indices that cut the batch axes into pieces of at most `size` heads."""
     axis = next(axis for axis in range(len(batch)) if prod(batch[axis + 1 :]) <= size)
     step = size // prod(batch[axis + 1 :])
     starts = range(0, batch[axis], step)
     return [(*outer, slice(s, s + step)) for *outer, s in product(*map(range, batch[:axis]), starts)]
-
-
-def _spans(adjoint: torch.Tensor | None, rows: int) -> list[tuple[slice, bool]]:
-    """The rows, split by whether any query depends on them. In a last layer, few do."""
-    used = [] if adjoint is None else adjoint.movedim(-2, 0).flatten(1).any(1).nonzero()[:, 0].tolist()
-    first, end = (used[0], used[-1] + 1) if used else (0, 0)
-    if 2 * (end - first) > rows:
-        return [(slice(0, rows), True)]
-    spans = [(slice(0, first), False), (slice(first, end), True), (slice(end, rows), False)]
-    return [(span, curved) for span, curved in spans if span.stop > span.start]

@@ -8,165 +8,145 @@ m_i under P. For a query with adjoint l, let W = P (l_i.v_j - l_i.o_i). Then
 Axes are named g (head), i (row), j (key), e (feature), q (query) and n (direction).
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
 
 import torch
 
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.workers import Workers
+
+Tangent = torch.Tensor | None
 
 
-@dataclass
 class Heads:
-    q: torch.Tensor
-    """g i e"""
-    scaled_k: torch.Tensor
-    """g j e"""
-    v: torch.Tensor
-    dq: torch.Tensor | None
-    """g i e n"""
-    dk: torch.Tensor | None
-    """g j e n"""
-    dv: torch.Tensor | None
-    scale: float
-    P: torch.Tensor
-    """g i j"""
-    adjoint: torch.Tensor | None
-    """g i q e"""
-    tile: int
+    """Values are g i e or g j e, and tangents add n. `P` is g i j, `adjoint` is g i q e, and `W` is g i q j."""
 
-    @cached_property
-    def n(self) -> int:
-        return next(tangent for tangent in (self.dq, self.dk, self.dv) if tangent is not None).shape[-1]
+    def __init__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        dq: Tangent,
+        dk: Tangent,
+        dv: Tangent,
+        scale: float,
+        P: torch.Tensor,
+        adjoint: torch.Tensor,
+        workers: Workers,
+    ) -> None:
+        self.n = next(tangent for tangent in (dq, dk, dv) if tangent is not None).shape[-1]
+        self.scaled_q, self.scaled_k, self.v, self.scale = q * scale, k * scale, v, scale
+        self.dq, self._dk = dq, dk
+        self.dv = v.new_zeros(*v.shape, self.n) if dv is None else dv
+        self.P, self.adjoint = P, adjoint
+        pull = (adjoint.flatten(1, 2) @ v.mT).unflatten(1, adjoint.shape[1:3])
+        self.W = P[:, :, None] * (pull - (pull * P[:, :, None]).sum(-1, keepdim=True))
+        self.product, self.packed, self._tile = workers.buffers.product, workers.buffers.packed, workers.tile
 
-    @cached_property
-    def scaled_q(self) -> torch.Tensor:
-        return self.q * self.scale
+    @property
+    def dk(self) -> torch.Tensor:
+        if self._dk is None:
+            self._dk = self.v.new_zeros(*self.scaled_k.shape, self.n)
+        return self._dk
 
-    @cached_property
-    def keys(self) -> torch.Tensor:
-        """dk, with zeros for constant keys."""
-        return self.v.new_zeros(*self.scaled_k.shape, self.n) if self.dk is None else self.dk
-
-    @cached_property
-    def values(self) -> torch.Tensor:
-        return self.v.new_zeros(*self.v.shape, self.n) if self.dv is None else self.dv
-
-    @cached_property
-    def keys_by_feature(self) -> torch.Tensor:
-        """g e (j n)"""
-        return self.keys.transpose(1, 2).flatten(2)
-
-    @cached_property
-    def W(self) -> torch.Tensor:
-        """g i q j"""
-        assert self.adjoint is not None
-        pull = (self.adjoint.flatten(1, 2) @ self.v.mT).unflatten(1, self.adjoint.shape[1:3])
-        P = self.P[:, :, None]
-        return P * (pull - (pull * P).sum(-1, keepdim=True))
-
-    def spans(self, count: int, elements_each: int) -> list[slice]:
-        """Pieces large enough for a matrix product to run at speed."""
-        step = max(16, 2 * self.tile // (len(self.P) * elements_each))
+    def spans(self, count: int, elements_each: int, at_least: int = 1) -> list[slice]:
+        step = max(at_least, self._tile // (len(self.P) * elements_each))
         pieces = -(-count // step)
         return [slice(count * index // pieces, count * (index + 1) // pieces) for index in range(pieces)]
+
+    def dots(self, vectors: torch.Tensor, tangents: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each of `vectors` (g a e) with each of `tangents` (g b e n), as g a b n, for a few a at a time."""
+        groups, count, width, _ = tangents.shape
+        by_feature = self.packed(tangents.transpose(1, 2)).flatten(2)
+        # The product reads all the tangents, so it needs about as many vectors as features to repay that.
+        for span in self.spans(vectors.shape[1], count * self.n, at_least=width):
+            yield span, self.product(vectors[:, span], by_feature).view(groups, -1, count, self.n)
 
 
 def through_values(h: Heads) -> torch.Tensor:
     """sum_j P dv_j, which is the whole tangent when the scores are constant."""
-    return (h.P @ h.values.flatten(2)).unflatten(2, (-1, h.n))
+    return h.product(h.P, h.dv.flatten(2)).unflatten(2, (-1, h.n))
 
 
 def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
     """Form S and follow the formula. The Gram product runs over all pairs, so this suits few rows."""
     out = through_values(h)
-    groups, rows, keys = h.P.shape
-    values_by_feature = h.values.transpose(1, 2).flatten(2) if h.adjoint is not None else None
-    for i in h.spans(rows, keys * h.n):
-        P = h.P[:, i]
-        S = (h.scaled_q[:, i] @ h.keys_by_feature).view(groups, -1, keys, h.n)
+    values_by_feature = h.packed(h.dv.transpose(1, 2)).flatten(2)
+    for i, S in h.dots(h.scaled_q, h.dk):
+        P = h.P[:, i, None]
         if h.dq is not None:
             _add_product(S, h.scaled_k[:, None], h.dq[:, i])
-        S -= P[:, :, None] @ S
-        out[:, i] += (P[:, :, None] * h.v.mT[:, None]) @ S
-        if h.adjoint is None or values_by_feature is None:
-            continue
-        adjoint, W = h.adjoint[:, i].transpose(1, 2), h.W[:, i].transpose(1, 2)
-        sources = (adjoint.flatten(1, 2) @ values_by_feature).view(*W.shape, h.n).mul_(P[:, None, :, :, None])
-        gram.add_cross(sources.addcmul_(W[..., None], S[:, None], value=0.5).transpose(0, 1), S)
-    if h.adjoint is not None and h.dq is not None:
-        gram.add_cross(_weighted_keys(h).transpose(0, 1), h.dq)
+        S -= P @ S
+        out[:, i] += h.product(P * h.v.mT[:, None], S)
+        for adjoint, W, query in zip(
+            h.adjoint[:, i].unbind(2), h.W[:, i].unbind(2), range(gram.queries), strict=True
+        ):
+            sources = h.product(adjoint, values_by_feature).view(S.shape).mul_(P.mT)
+            gram.add_cross_for(query, sources.addcmul_(W[..., None], S, value=0.5), S)
+    if h.dq is not None:
+        for query, W in enumerate(h.W.unbind(2)):
+            gram.add_cross_for(query, h.product(W * h.scale, h.dk.flatten(2)), h.dq)
     return out
 
 
 def by_factors(h: Heads, gram: Gram) -> torch.Tensor:
     """Split S into A = dq.k and C = q.dk, so that the Gram products run over features, not over pairs."""
-    assert h.adjoint is not None
-    groups, rows, keys = h.P.shape
-    queries, width, value_width = h.adjoint.shape[2], h.q.shape[-1], h.v.shape[-1]
+    groups, rows, queries, value_width = h.adjoint.shape
     out = through_values(h)
     mean_sources = h.adjoint @ out
     means = out.new_empty(groups, rows, 1, h.n)
-    row_sources = None if h.dq is None else _weighted_keys(h)
+    shared = 1 + queries + value_width
+    if h.dq is not None:
+        row_sources = h.product(h.W.flatten(1, 2) * h.scale, h.dk.flatten(2)).view(groups, rows, -1, h.n)
+    values, keys = h.v.mT[:, None].contiguous(), h.scaled_k.mT[:, None, None].contiguous()
 
-    for i in h.spans(rows, keys * h.n):
+    for i, C in h.dots(h.scaled_q, h.dk):
         # Everything that sums S over the keys is one product with these weights.
         P, W = h.P[:, i, None], h.W[:, i]
-        readers = [P, W, P * h.v.mT[:, None]]
+        reader = torch.cat(
+            [P, W, P * values, *([] if h.dq is None else [(W[:, :, :, None] * keys).flatten(2, 3)])], dim=2
+        )
+        sums = h.product(reader, C)
         if h.dq is not None:
-            readers.append((W[:, :, :, None] * h.scaled_k.mT[:, None, None]).flatten(2, 3))
-        reader = torch.cat(readers, dim=2)
-        sums = reader @ (h.scaled_q[:, i] @ h.keys_by_feature).view(groups, -1, keys, h.n)
-        shared = 1 + queries + value_width
-        if h.dq is not None and row_sources is not None:
             through_keys = (reader.flatten(1, 2) @ h.scaled_k).unflatten(1, reader.shape[1:3])
             through_keys[:, :, shared:] *= 0.5  # A A' is its own transpose
             _add_product(sums, through_keys, h.dq[:, i])
-            row_sources[:, :, i] += sums[:, :, shared:].unflatten(2, (queries, width)).transpose(1, 2)
+            row_sources[:, i] += sums[:, :, shared:]
         means[:, i] = sums[:, :, :1]
         mean_sources[:, i] += sums[:, :, 1 : 1 + queries]
         out[:, i] += sums[:, :, 1 + queries : shared]
     out.addcmul_((h.P @ h.v)[..., None], means, value=-1)
 
-    gram.add_cross(-mean_sources.movedim(2, 0), means)
+    gram.add_cross(mean_sources.neg_().movedim(2, 0), means)
     _add_key_terms(h, gram)
-    if h.dq is not None and row_sources is not None:
-        gram.add_cross(row_sources.transpose(0, 1), h.dq)
-        _add_query_value_term(h, gram)
+    if h.dq is not None:
+        for i in h.spans(rows, row_sources.shape[2] * h.n):
+            by_feature = row_sources[:, i].unflatten(2, (queries, -1)).transpose(2, 3)
+            gram.add_cross(h.packed(by_feature).movedim(3, 0), h.dq[:, i])
+        _add_query_value_term(h, h.dq, gram)
     return out
-
-
-def _weighted_keys(h: Heads) -> torch.Tensor:
-    """sum_j W dk_j, the partner of dq_i, as g q i e n."""
-    W = h.W.transpose(1, 2) * h.scale
-    return (W.flatten(1, 2) @ h.keys.flatten(2)).view(*W.shape[:3], -1, h.n)
 
 
 def _add_key_terms(h: Heads, gram: Gram) -> None:
     """C with itself and with dv. The sum over rows leaves one small matrix per key and query."""
-    assert h.adjoint is not None
-    q, (groups, _, keys) = h.scaled_q, h.P.shape
-    width, queries = q.shape[-1], h.adjoint.shape[2]
-    with_keys = (h.W.flatten(2).mT @ (q[..., None] * q[:, :, None] / 2).flatten(2)).view(groups, queries, keys, width, -1)
-    with_values = h.P.mT @ (q[..., None, None] * h.adjoint[:, :, None]).flatten(2)
+    q, (groups, _, queries, keys) = h.scaled_q, h.W.shape
+    width = q.shape[-1]
+    with_keys = h.product(h.W.flatten(2).mT, (q[..., None] * (q[:, :, None] / 2)).flatten(2))
+    with_keys = with_keys.view(groups, queries, keys, width, width).permute(0, 2, 3, 1, 4)
+    with_values = h.product(h.P.mT, (q[..., None, None] * h.adjoint[:, :, None]).flatten(2))
     with_values = with_values.view(groups, keys, width * queries, -1)
-    for j in h.spans(keys, queries * width * h.n):
-        sources = with_values[:, j] @ h.values[:, j]
-        _add_product(sources, with_keys[:, :, j].permute(0, 2, 3, 1, 4).flatten(2, 3), h.keys[:, j])
-        gram.add_cross(sources.unflatten(2, (width, queries)).movedim(3, 0), h.keys[:, j])
+    for j in h.spans(keys, queries * width * h.n // 2):
+        sources = h.product(with_values[:, j], h.dv[:, j])
+        _add_product(sources, with_keys[:, j].flatten(2, 3), h.dk[:, j])
+        gram.add_cross(sources.unflatten(2, (width, queries)).movedim(3, 0), h.dk[:, j])
 
 
-def _add_query_value_term(h: Heads, gram: Gram) -> None:
+def _add_query_value_term(h: Heads, dq: torch.Tensor, gram: Gram) -> None:
     """A with dv."""
-    assert h.adjoint is not None
-    assert h.dq is not None
-    (groups, rows, keys), queries = h.P.shape, h.adjoint.shape[2]
-    queries_by_feature = h.dq.transpose(1, 2).flatten(2)
     adjoint, P = h.adjoint.permute(0, 3, 2, 1).flatten(1, 2).contiguous(), h.P.mT.contiguous()
-    for j in h.spans(keys, rows * h.n):
-        A = (h.scaled_k[:, j] @ queries_by_feature).view(groups, -1, rows, h.n)
-        sources = (P[:, j, None] * adjoint[:, None]) @ A
-        gram.add_cross(sources.unflatten(2, (-1, queries)).movedim(3, 0), h.values[:, j])
+    for j, A in h.dots(h.scaled_k, dq):
+        sources = h.product(P[:, j, None] * adjoint[:, None], A)
+        gram.add_cross(sources.unflatten(2, (-1, gram.queries)).movedim(3, 0), h.dv[:, j])
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -31,4 +31,8 @@ def apply_reduction(call: Call) -> None:
     axes = [axis % rank for axis in axes or range(rank)] if rank else []
     total = source.tangent.sum(axes) if axes else source.tangent
     is_mean = call.function is torch.ops.aten.mean.dim
-    torch.mul(total.reshape(call.out.shape), call.out.numel() / source.tangent.numel() if is_mean else 1, out=call.out)
+    torch.mul(
+        total.reshape(call.out.shape),
+        call.out.numel() / source.tangent.numel() if is_mean else 1,
+        out=call.out,
+    )

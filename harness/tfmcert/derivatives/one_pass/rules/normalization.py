@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tfmcert.derivatives.one_pass.call import Call
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.rows import Tokens
 
 Affine = torch.Tensor | None
 
@@ -29,7 +30,9 @@ def arguments(
 def normalize(
     x: torch.Tensor, shape: Sequence[int], weight: Affine, bias: Affine, eps: float, centre: bool
 ) -> torch.Tensor:
-    return (F.layer_norm(x, shape, weight, bias, eps) if centre else F.rms_norm(x, list(shape), weight, eps)).contiguous()
+    return (
+        F.layer_norm(x, shape, weight, bias, eps) if centre else F.rms_norm(x, list(shape), weight, eps)
+    ).contiguous()
 
 
 def apply(call: Call) -> None:
@@ -48,10 +51,13 @@ def apply(call: Call) -> None:
     pulls = x.new_zeros(0, *x.shape) if call.adjoint is None else call.adjoint.reshape(-1, *x.shape) * gain
     alignment = (pulls * unit).sum(-1)
     readers = torch.cat([unit[None] / width, pulls]).transpose(0, 1).contiguous()
-    tangent, out = source.tangent.reshape(-1, width, directions), call.out.view(-1, width, directions)
+    averager = x.new_full((1, 1, width), 1 / width)
+    tangent, out = Tokens(source.tangent, width), call.out.view(-1, width, directions)
 
     def work(tile: slice, gram: Gram) -> None:
-        centred = tangent[tile] - tangent[tile].mean(1, keepdim=True) if centre else tangent[tile]
+        centred = tangent[tile]
+        if centre:
+            centred = centred - averager.expand(len(centred), -1, -1) @ centred
         readings = readers[tile] @ centred
         stretch, pulled = readings[:, :1], readings[:, 1:]
         torch.addcmul(centred, unit[tile, :, None], stretch, value=-1, out=out[tile]).mul_(scale[tile])

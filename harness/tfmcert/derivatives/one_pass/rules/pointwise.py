@@ -7,16 +7,17 @@ import torch
 
 from tfmcert.derivatives.one_pass.call import Call
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.rows import Tokens
 
 
 def apply(call: Call) -> None:
     """Autograd supplies the partial derivatives, once, at the size of the values."""
-    layout = _Tokens.of(call.out)
+    layout = _Layout.of(call.out)
     slopes, curvatures = _partials(call)
     tangents = [layout.tangent(dual.tangent) for dual in call.duals]
     factors = [None if (slope == 1).all() else layout.values(slope)[..., None] for slope in slopes]
     weights = {pair: layout.values(call.adjoint * second) for pair, second in curvatures.items()}
-    out = layout.tangent(call.out)
+    out = layout.tangent(call.out)[:]
 
     def work(tile: slice, gram: Gram) -> None:
         pieces = [tangent[tile] for tangent in tangents]
@@ -31,16 +32,18 @@ def apply(call: Call) -> None:
 
 
 @dataclass(frozen=True)
-class _Tokens:
+class _Layout:
     """Views everything as (tokens, width), with the axes in the order of the output's memory."""
 
     shape: tuple[int, ...]
     order: tuple[int, ...]
 
     @classmethod
-    def of(cls, out: torch.Tensor) -> "_Tokens":
+    def of(cls, out: torch.Tensor) -> "_Layout":
         shape = tuple(out.shape[:-1])
-        return cls(shape, tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -out.stride(axis)))))
+        return cls(
+            shape, tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -out.stride(axis))))
+        )
 
     @property
     def width(self) -> int:
@@ -52,19 +55,18 @@ class _Tokens:
         ordered = values.permute((*range(extra), *(extra + axis for axis in self.order)))
         return ordered.reshape(*values.shape[:extra], -1, self.width)
 
-    def tangent(self, tangent: torch.Tensor) -> torch.Tensor:
+    def tangent(self, tangent: torch.Tensor) -> Tokens:
         """Shape (tokens, width, directions), or (tokens, 1, directions) if it is broadcast along the width."""
-        directions = tangent.shape[-1]
-        ordered = tangent.expand(*self.shape, directions).permute((*self.order, -1))
+        ordered = tangent.expand(*self.shape, tangent.shape[-1]).permute((*self.order, -1))
         if self.width > 1 and ordered.stride(-2) == 0:
-            return ordered[..., 0, :].reshape(-1, 1, directions)
-        return ordered.reshape(-1, self.width, directions)
+            return Tokens(ordered[..., 0, :], 1)
+        return Tokens(ordered, self.width)
 
 
 def _partials(call: Call) -> tuple[list[torch.Tensor], dict[tuple[int, int], torch.Tensor]]:
     """First derivatives by input, and the second derivatives that are not zero by pair of inputs."""
     inputs = [dual.value.expand(call.out.shape[:-1]).detach().requires_grad_() for dual in call.duals]
-    output = _evaluate(call, inputs)
+    output = call.apply(inputs)
     slopes = _gradients(output, inputs)
     curvatures = {}
     if call.adjoint is not None:
@@ -72,12 +74,6 @@ def _partials(call: Call) -> tuple[list[torch.Tensor], dict[tuple[int, int], tor
         pairs = combinations_with_replacement(range(len(inputs)), 2)
         curvatures = {(i, j): seconds[i][j].detach().to(call.out) for i, j in pairs if seconds[i][j].any()}
     return [slope.detach().to(call.out) for slope in slopes], curvatures
-
-
-def _evaluate(call: Call, inputs: list[torch.Tensor]) -> torch.Tensor:
-    if call.function is torch.ops.aten.copy.default:  # autograd has no formula for this one
-        return inputs[-1] if call.args[1] is call.duals[-1] else call.args[1]
-    return call.apply(inputs)
 
 
 def _gradients(output: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -92,7 +88,11 @@ def _combine(out: torch.Tensor, tangents: list[torch.Tensor], factors: list[torc
     (first, factor), *rest = terms
     total = first.expand_as(out) if factor is None else torch.mul(first, factor, out=out)
     for tangent, factor in rest:
-        total = torch.add(total, tangent, out=out) if factor is None else torch.addcmul(total, tangent, factor, out=out)
+        total = (
+            torch.add(total, tangent, out=out)
+            if factor is None
+            else torch.addcmul(total, tangent, factor, out=out)
+        )
     if total is not out:
         out.copy_(total)
 

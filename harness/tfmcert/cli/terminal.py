@@ -1,0 +1,77 @@
+"""Results go to standard output; progress, warnings and errors go to standard error."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_core import to_json
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bar
+from rich.table import Table
+from rich.text import Text
+
+from tfmcert.progress import Progress
+from tfmcert.report.text import printable
+
+LOG_SECONDS = 30
+COLOURS = {"joint": "green", "passed": "green", "nonlinear": "yellow", "undecided": "red", "FAILED": "red"}
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(to_json(value, indent=2, inf_nan_mode="null").decode())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns are aligned left, and the others right. No cell is read as markup."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(
+            Text(printable(title)), justify="left" if index < names else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell), COLOURS.get(cell, "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Progress]:
+    """A bar with the time left in a terminal; in a log, a line now and then."""
+    if not sys.stderr.isatty():
+        yield _logged(description)
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with Bar(
+        *columns, "left", console=console, transient=True, redirect_stdout=False, speed_estimate_period=600
+    ) as bar:
+        task = bar.add_task(printable(description), total=1.0)
+        yield lambda fraction: bar.update(task, completed=fraction)
+
+
+def _logged(description: str) -> Progress:
+    started = last = time.monotonic()
+
+    def report(fraction: float) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= LOG_SECONDS and 0 < fraction < 1:
+            last = now
+            note(f"{description}: {fraction:.0%}, about {(now - started) * (1 / fraction - 1):.0f} s left")
+
+    return report

@@ -1,0 +1,109 @@
+"""The gate's outcome as a table, JSON, JUnit XML and Markdown."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+from tfmcert.report.summary import Summary
+from tfmcert.report.text import count, printable
+from tfmcert.runs.gate import GateOutcome
+
+HEADER = ["model", "table", "weights", "verdict", "X_sep share", "NMSE", "gate"]
+
+
+def rows(outcome: GateOutcome) -> list[list[str]]:
+    table = []
+    for setting in outcome.settings:
+        summary = Summary(setting.records)
+        verdict = summary.verdict if summary.results else "-"
+        figures = summary.shown("x_sep_share"), summary.shown("nmse")
+        table.append(
+            [
+                setting.model,
+                setting.dataset,
+                summary.weights,
+                verdict,
+                *figures,
+                _status(not setting.failures),
+            ]
+        )
+    return table
+
+
+def _status(passed: bool) -> str:
+    return "passed" if passed else "FAILED"
+
+
+def conclusion(outcome: GateOutcome) -> str:
+    settings = count(len(outcome.settings), "setting")
+    if not outcome.settings:
+        return "FAILED: the run is empty."
+    if not outcome.passed:
+        return f"FAILED: {sum(bool(setting.failures) for setting in outcome.settings)} of {settings}."
+    if all(len(setting.checks) == 1 for setting in outcome.settings):
+        return f"Passed: {settings} decided. With no thresholds and no baseline, nothing else was checked."
+    return f"Passed: {settings}."
+
+
+def as_json(outcome: GateOutcome) -> dict[str, Any]:
+    settings = [
+        {
+            "model": setting.model,
+            "dataset": setting.dataset,
+            "weights": setting.weights,
+            "passed": not setting.failures,
+            "verdict": Summary(setting.records).verdict,
+            "figures": Summary(setting.records).figures,
+            "checks": [asdict(check) for check in setting.checks],
+            "differences": setting.differences,
+        }
+        for setting in outcome.settings
+    ]
+    return {"passed": outcome.passed, "settings": settings}
+
+
+def junit(outcome: GateOutcome) -> str:
+    """One case per setting."""
+    cases = [
+        (s.model, s.dataset, s.failures[0].message if s.failures else None, s.explain())
+        for s in outcome.settings
+    ] or [("tfmcert", "run", conclusion(outcome), "")]
+    totals = {
+        "tests": str(len(cases)),
+        "failures": str(sum(case[2] is not None for case in cases)),
+        "errors": "0",
+    }
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, name="tfmcert gate")
+    for model, dataset, message, explanation in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(model), name=printable(dataset))
+        if message is not None:
+            ElementTree.SubElement(case, "failure", message=printable(message)).text = printable(explanation)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def markdown(outcome: GateOutcome) -> str:
+    lines = [f"### tfmcert gate. {conclusion(outcome)}", "", _row(HEADER), "|---" * len(HEADER) + "|"]
+    lines += [_row(row) for row in rows(outcome)]
+    for setting in outcome.settings:
+        if setting.failures:
+            lines += ["", f"**{_literal(setting.name)}**", ""]
+            lines += [f"- {_literal(check.message)}" for check in setting.failures]
+            lines += [f"- differs in {_literal(change)}" for change in setting.differences]
+    return "\n".join(lines) + "\n\n"
+
+
+def _row(cells: list[str]) -> str:
+    return "| " + " | ".join(map(_literal, cells)) + " |"
+
+
+def _literal(text: str) -> str:
+    """Character references are never read as markup, HTML or a link. A `_` inside a word needs none."""
+    one_line = " ".join(printable(text).split())
+    return re.sub(
+        r"[\\`*\[\]<>|&~$@!#]|:(?! )|(?<=www)\.|\b_+|_+\b",
+        lambda m: "".join(f"&#{ord(c)};" for c in m[0]),
+        one_line,
+    )

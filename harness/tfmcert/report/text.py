@@ -1,0 +1,20 @@
+"""Small pieces of wording."""
+
+import re
+
+
+def printable(text: str) -> str:
+    """Names from users' files may hold control characters, which would drive a terminal or break XML."""
+    return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def count(number: int, one: str, many: str | None = None) -> str:
+    return f"{number} {one if number == 1 else many or one + 's'}"
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return (
+        f"{value:.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:#.3g}".removesuffix(".")
+    )
