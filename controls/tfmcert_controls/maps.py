@@ -61,7 +61,7 @@ class Extension:
     def hessian(self, y: torch.Tensor) -> torch.Tensor:
         normal = torch.ones_like(y).outer(self.p.gradient(y)) + 2 * y.outer(self.q.gradient(y))
         off_manifold = y.sum() * self.p.hessian(y) + (y @ y - self.squared_radius) * self.q.hessian(y)
-        return self.strength * (2 * self.q(y) * torch.eye(len(y)) + normal + normal.T + off_manifold)
+        return self.strength * (2 * self.q(y) * torch.eye(len(y), dtype=y.dtype) + normal + normal.T + off_manifold)
 
 
 @dataclass(frozen=True)

@@ -53,14 +53,10 @@ def _standardize(values: torch.Tensor, context: int) -> torch.Tensor:
 def _features(draw: _Draws, rows: int, width: int) -> torch.Tensor:
     """Gaussian, uniform, or skewed and sparse; the wider the table, the likelier that they are correlated."""
     factors = draw.normal(rows, 3) @ draw.normal(3, width) * 2 * draw.uniform(1, 1) ** 2
-    gaussian = _standardize(
-        draw.normal(rows, width) + factors * (draw.uniform(1, 1) < 0.4 + width / 100), rows
-    )
+    gaussian = _standardize(draw.normal(rows, width) + factors * (draw.uniform(1, 1) < 0.4 + width / 100), rows)
     skewed = torch.relu(gaussian - (2.5 * draw.uniform(1, width) - 1.2)) ** (1 + draw.uniform(1, width))
     family = draw.uniform(1, 1) + 0.1 * draw.normal(1, width)
-    return torch.where(
-        family < 0.35, torch.erf(gaussian / 2**0.5), torch.where(family < 0.65, gaussian, skewed)
-    )
+    return torch.where(family < 0.35, torch.erf(gaussian / 2**0.5), torch.where(family < 0.65, gaussian, skewed))
 
 
 def _smooth_function(draw: _Draws, X: torch.Tensor) -> torch.Tensor:

@@ -39,9 +39,7 @@ class Assertions:
         run = _measure(subject, method, thresholds={"verdict": "joint", **thresholds})
         _require(gate([run]))
 
-    def assert_matches_baseline(
-        self, *subject: Any, name: str = "", method: str | None = None, **drift: Any
-    ) -> None:
+    def assert_matches_baseline(self, *subject: Any, name: str = "", method: str | None = None, **drift: Any) -> None:
         """Predictions, sensitivities and curvature are as stored. `drift` takes a grid file's tolerances.
 
         `name` tells several baselines of one test apart.
@@ -63,17 +61,13 @@ class Assertions:
             # The file belongs to this test, so it is the baseline whatever its model was called.
             stored = [record for records in read_baseline(path).values() for record in records]
             baselines: Baselines = {(run.setting.model, run.setting.label): stored}
-            _require(
-                gate([run], baselines), f"if this is intended, rewrite {path} with pytest --tfmcert-update"
-            )
+            _require(gate([run], baselines), f"if this is intended, rewrite {path} with pytest --tfmcert-update")
 
 
 def _require(outcome: GateOutcome, advice: str = "") -> None:
     __tracebackhide__ = True
     if not outcome.passed:
-        raise AssertionError(
-            "\n".join([*(setting.explain() for setting in outcome.settings), advice]).strip()
-        )
+        raise AssertionError("\n".join([*(setting.explain() for setting in outcome.settings), advice]).strip())
 
 
 def _measure(subject: tuple[Any, ...], method: str | None, **limits: Any) -> SettingRun:
@@ -95,16 +89,12 @@ def _measure(subject: tuple[Any, ...], method: str | None, **limits: Any) -> Set
     result, values = _black_box(setting, *subject) if is_estimator else _label_map(setting, *subject)
     inputs = Inputs(
         weights=weights_of(model) if model else Weights(kind="none", description="weights unknown"),
-        packages=packages_of(model)
-        if model
-        else {package: metadata.version(package) for package in ALWAYS_RECORDED},
+        packages=packages_of(model) if model else {package: metadata.version(package) for package in ALWAYS_RECORDED},
         platform=platform_of(model.device if model else "cpu"),
         context_digest=hashlib.sha256(values).hexdigest(),
         options={"method": setting.method},
     )
-    return SettingRun(
-        setting, [Record(model=name, dataset=setting.label, context=0, inputs=inputs, result=result)]
-    )
+    return SettingRun(setting, [Record(model=name, dataset=setting.label, context=0, inputs=inputs, result=result)])
 
 
 def _label_map(setting: Setting, g: Any, y: Any) -> tuple[Result, bytes]:

@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("tfmcert")
-    group.addoption(
-        "--tfmcert-update", action="store_true", help="write tfmcert baselines instead of comparing"
-    )
+    group.addoption("--tfmcert-update", action="store_true", help="write tfmcert baselines instead of comparing")
     group.addoption(
         "--tfmcert-suite",
         choices=["quick", "miniatures", "pretrained"],

@@ -34,9 +34,7 @@ class BumpTest:
     complete_over_single: float | None = None
 
 
-def bump_test(
-    complete: Predict, y: Array, weights: Array, single: Predict | None = None, seed: int = 0
-) -> BumpTest:
+def bump_test(complete: Predict, y: Array, weights: Array, single: Predict | None = None, seed: int = 0) -> BumpTest:
     """`weights` (queries, n) is a fixed-weight fit to the same context, from which the controls are built.
 
     The bumps are on the rows with the largest weights, where a model's response is largest too.
@@ -70,10 +68,6 @@ def bump_test(
 def ridge_weights(X: Array, X_query: Array) -> Array:
     """The label weights of a ridge regression on standardized features."""
     centre, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
-    context, queries = (
-        np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query)
-    )
-    weights: Array = queries @ np.linalg.solve(context.T @ context + np.eye(X.shape[1]), context.T) + 1 / len(
-        X
-    )
+    context, queries = (np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query))
+    weights: Array = queries @ np.linalg.solve(context.T @ context + np.eye(X.shape[1]), context.T) + 1 / len(X)
     return weights

@@ -71,29 +71,19 @@ def certify_estimator(
     `estimator` has `fit` and `predict`, or `predict_proba` for a classifier, or is a function that makes such an
     object. One private copy is fitted again and again. `X` and `X_query` are passed to it as they are.
     """
-    if (
-        np.shape(X)[:1] != np.shape(y)[:1]
-        or np.shape(X)[1:] != np.shape(X_query)[1:]
-        or not np.shape(X_query)[0]
-    ):
-        raise InputError(
-            f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together"
-        )
+    if np.shape(X)[:1] != np.shape(y)[:1] or np.shape(X)[1:] != np.shape(X_query)[1:] or not np.shape(X_query)[0]:
+        raise InputError(f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together")
     return certify_refitter(Refitter(estimator, X, X_query), y, budget, seed, progress)
 
 
-def certify_refitter(
-    fit: Refitter, y: Any, budget: int, seed: int, progress: Progress
-) -> EstimatorCertification:
+def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:
     if budget < MIN_BUDGET:
         raise InputError(f"the budget must allow at least {MIN_BUDGET} fits")
     labels = _checked(y, fit.is_classifier)
     codes = np.unique(labels, return_inverse=True)[1]
     try:
         if not designs.can_split(codes):
-            raise AssumptionError(
-                "permuting changes nothing in one of any two blocks: too few rows differ in label"
-            )
+            raise AssumptionError("permuting changes nothing in one of any two blocks: too few rows differ in label")
         return _certify(fit, labels, codes, budget, Stream(seed), progress)
     except AssumptionError as error:
         return EstimatorCertification(verdict="undecided", reason=str(error), fits=fit.fits)
@@ -113,7 +103,7 @@ def _certify(
     fit: Refitter, y: Labels, codes: designs.Rows, budget: int, stream: Stream, progress: Progress
 ) -> EstimatorCertification:
     repeats = [fit(y), fit.afresh(y)]
-    if not np.array_equal(*repeats):
+    if not np.array_equal(repeats[0], repeats[1]):
         repeats += [fit.afresh(y) for _ in range(min(REPEATS_IF_RANDOM, budget // 3) - REPEATS)]
     arithmetic = floor.Arithmetic() if fit.is_classifier else floor.probe_arithmetic(fit, y, stream)
 
@@ -193,9 +183,7 @@ class _Test:
 
     def __init__(self, fit: Refitter, contrasts: list[Contrast], floors: Array) -> None:
         self._fit, self._contrasts = fit, contrasts
-        self._values = np.array([_evaluate(fit, contrast) for contrast in contrasts]).reshape(
-            -1, *floors.shape
-        )
+        self._values = np.array([_evaluate(fit, contrast) for contrast in contrasts]).reshape(-1, *floors.shape)
         self._ratios = np.abs(self._values) / floors
         self.excess = float(self._ratios.max(initial=0.0))
 

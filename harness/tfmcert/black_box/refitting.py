@@ -22,9 +22,7 @@ class Refitter:
         self.estimator = private_copy(estimator)
         self.is_classifier = is_classifier(self.estimator)
         if self.is_classifier and not hasattr(self.estimator, "predict_proba"):
-            raise InputError(
-                "a classifier needs predict_proba: a predicted class is a rounding of its scores"
-            )
+            raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
         self.fixed_parameters = _make_repeatable(self.estimator)
         self.fits = 0
         self._X, self._X_query = X, X_query
@@ -64,9 +62,7 @@ def predict(estimator: Any, X: Any) -> Array:
     output = method(X, seed=0) if "seed" in inspect.signature(method).parameters else method(X)
     if hasattr(output, "detach"):
         output = output.detach().cpu().double()
-    predictions = np.array(output, dtype=np.float64).reshape(
-        len(X) if hasattr(X, "__len__") else X.shape[0], -1
-    )
+    predictions = np.array(output, dtype=np.float64).reshape(len(X) if hasattr(X, "__len__") else X.shape[0], -1)
     classes = getattr(estimator, "classes_", None) if is_classifier(estimator) else None
     return predictions if classes is None else predictions[:, np.argsort(classes)]
 

@@ -11,9 +11,7 @@ from tfmcert.cli import certify, checks, runs
 from tfmcert.cli.terminal import note
 from tfmcert.errors import TfmcertError
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     certify.certify,
     checks.validate,
@@ -36,9 +34,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _overview(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Certify how tabular foundation models process their context labels.
 

@@ -30,15 +30,9 @@ def certify(
     seed: o.Seed = 0,
     method: Annotated[str, typer.Option(help="exact, sketch or black-box.")] = "exact",
     beside: Annotated[str | None, typer.Option(help="Other weights to certify on the same contexts.")] = None,
-    attention: Annotated[
-        bool, typer.Option("--attention", help="Also block the attention scores (exact).")
-    ] = False,
-    sources: Annotated[
-        bool, typer.Option("--sources", help="Split the interaction by layer (exact).")
-    ] = False,
-    first_order: Annotated[
-        bool, typer.Option("--first-order", help="Add the permutation statistics.")
-    ] = False,
+    attention: Annotated[bool, typer.Option("--attention", help="Also block the attention scores (exact).")] = False,
+    sources: Annotated[bool, typer.Option("--sources", help="Split the interaction by layer (exact).")] = False,
+    first_order: Annotated[bool, typer.Option("--first-order", help="Add the permutation statistics.")] = False,
     bumps: Annotated[bool, typer.Option("--bumps", help="Add the paper's bump test (black-box).")] = False,
     engine: Annotated[str, typer.Option(help="auto, one-pass or columns (exact).")] = "auto",
     products: Annotated[int, typer.Option(help="Hessian products per query (sketch).")] = 32,
@@ -85,15 +79,11 @@ def _measure(settings: list["Setting"], memory: int | None) -> list["Summary"]:
             records = []
             for index, context in enumerate(contexts):
                 stage = part(part(progress, position, len(settings)), index, len(contexts))
-                record = bench.do(
-                    Unit(setting, index, context), Request(memory, stage, with_fingerprint=False)
-                ).record
+                record = bench.do(Unit(setting, index, context), Request(memory, stage, with_fingerprint=False)).record
                 assert record is not None
                 records.append(record)
             summaries.append(Summary(records))
-    for warning in dict.fromkeys(
-        w for summary in summaries for record in summary.records for w in record.warnings
-    ):
+    for warning in dict.fromkeys(w for summary in summaries for record in summary.records for w in record.warnings):
         note(f"warning: {warning}")
     return summaries
 
@@ -134,20 +124,10 @@ def _show(setting: "Setting", summaries: list["Summary"]) -> None:
     print_table(["weights", *(summary.weights for summary in summaries)], comparison(summaries))
     for summary in summaries:
         if summary.sources:
-            say(
-                f"\nWhere the joint residual arises ({summary.weights}); shares sum to one and may be negative:\n"
-            )
+            say(f"\nWhere the joint residual arises ({summary.weights}); shares sum to one and may be negative:\n")
             largest = sorted(summary.sources, key=lambda source: -abs(source.share))[:LARGEST_SOURCES]
-            print_table(
-                ["layer", "operation", "share"], [[s.layer, s.kind, f"{s.share:.3f}"] for s in largest], 2
-            )
-            say(
-                "\nIn all: "
-                + ", ".join(f"{kind} {share:.3f}" for kind, share in summary.sources_by_kind.items())
-            )
+            print_table(["layer", "operation", "share"], [[s.layer, s.kind, f"{s.share:.3f}"] for s in largest], 2)
+            say("\nIn all: " + ", ".join(f"{kind} {share:.3f}" for kind, share in summary.sources_by_kind.items()))
     say()
     for verdict, summary in {summary.verdict: summary for summary in summaries}.items():
-        say(
-            f"{verdict}: {MEANING[verdict]}"
-            + (f" Cause: {summary.reason}." if verdict == "undecided" else "")
-        )
+        say(f"{verdict}: {MEANING[verdict]}" + (f" Cause: {summary.reason}." if verdict == "undecided" else ""))

@@ -31,9 +31,7 @@ def validate(
     from tfmcert.progress import part
     from tfmcert.runs.unit import context_for, table_for
 
-    setting = o.setting_from(
-        model, data, target, weights, rows=rows, contexts=contexts, queries=queries, seed=seed
-    )
+    setting = o.setting_from(model, data, target, weights, rows=rows, contexts=contexts, queries=queries, seed=seed)
     table = table_for(setting)
     drawn = [context_for(table, setting, index) for index in range(contexts)]
     loaded, results = Model(setting.model, setting.weights, device), []
@@ -99,9 +97,7 @@ def calibrate(
                 ],
             )
             say()
-        say(
-            f"Control maps of {rows} labels. The first two statistics fire on the affine one: that is the trap."
-        )
+        say(f"Control maps of {rows} labels. The first two statistics fire on the affine one: that is the trap.")
         say("Every verdict is the known one." if passed else "FAILED: a verdict differs from the known one.")
     raise typer.Exit(0 if passed else FAILED)
 
@@ -116,9 +112,7 @@ def models(as_json: o.Json = False) -> None:
             status, ready = f"{registry.adapter_for(name).package} {registry.package_version(name)}", True
         except TfmcertError as error:
             status, ready = str(error), False
-        rows.append(
-            {"model": name, "miniature": name in registry.PAPER_MODELS, "ready": ready, "status": status}
-        )
+        rows.append({"model": name, "miniature": name in registry.PAPER_MODELS, "ready": ready, "status": status})
     if as_json:
         print_json({"models": rows})
     else:

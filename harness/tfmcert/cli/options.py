@@ -12,12 +12,8 @@ if TYPE_CHECKING:
     from tfmcert.runs.settings import Setting
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `tfmcert models`.")]
-Data = Annotated[
-    str, typer.Option(help="A table's name, an OpenML id, or a CSV, TSV, Excel or Parquet file.")
-]
-Target = Annotated[
-    str | None, typer.Option(help="The label column; by default the table's own, or the last.")
-]
+Data = Annotated[str, typer.Option(help="A table's name, an OpenML id, or a CSV, TSV, Excel or Parquet file.")]
+Target = Annotated[str | None, typer.Option(help="The label column; by default the table's own, or the last.")]
 Weights = Annotated[
     str,
     typer.Option(

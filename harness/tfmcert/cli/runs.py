@@ -21,17 +21,13 @@ SummaryOnly = Annotated[
     bool,
     typer.Option("--summary-only", help="Compare verdicts, shares and NMSE only, as for a new generation."),
 ]
-Against = Annotated[
-    str | None, typer.Option(help="The baseline's model to compare with, if it has another name.")
-]
+Against = Annotated[str | None, typer.Option(help="The baseline's model to compare with, if it has another name.")]
 
 
 def run(
     grid: Annotated[Path, typer.Argument(metavar="GRID.toml", help="The settings to measure.")],
     out: Annotated[Path, typer.Option(help="The folder for the records. A rerun resumes.")],
-    workers: Annotated[
-        int | None, typer.Option(min=1, max=256, help="Use this many local Dask workers.")
-    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, max=256, help="Use this many local Dask workers.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="Use the Dask cluster at this address.")] = None,
     memory: o.Memory = None,
 ) -> None:
@@ -66,9 +62,7 @@ def gate(
     baseline: Baseline = None,
     update_baseline: Annotated[
         bool,
-        typer.Option(
-            "--update-baseline", help="Write this run to the baseline file, if it meets its thresholds."
-        ),
+        typer.Option("--update-baseline", help="Write this run to the baseline file, if it meets its thresholds."),
     ] = False,
     summary_only: SummaryOnly = False,
     against: Against = None,
@@ -104,9 +98,7 @@ def gate(
         if outcome.passed:
             write_baseline(outcome, baseline)
         note(
-            f"wrote {baseline}"
-            if outcome.passed
-            else f"{baseline} was left alone: a failing run cannot be a baseline"
+            f"wrote {baseline}" if outcome.passed else f"{baseline} was left alone: a failing run cannot be a baseline"
         )
     raise typer.Exit(0 if outcome.passed else FAILED)
 

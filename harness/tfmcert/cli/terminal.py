@@ -37,9 +37,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
     """The first `names` columns are aligned left, and the others right. No cell is read as markup."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for index, title in enumerate(header):
-        table.add_column(
-            Text(printable(title)), justify="left" if index < names else "right", overflow="fold"
-        )
+        table.add_column(Text(printable(title)), justify="left" if index < names else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell), COLOURS.get(cell, "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)

@@ -17,15 +17,11 @@ GROUPING = {".": ",", ",": "."}
 def parse_cells(cells: pd.DataFrame, name: str, separator: str) -> pd.DataFrame:
     """`cells` holds stripped text, indexed by line number."""
     columns = [column.mask(column.str.lower().isin(MISSING)) for _, column in cells.items()]
-    numeric = {
-        index: digits for index, column in enumerate(columns) if (digits := _digits(column, name)) is not None
-    }
+    numeric = {index: digits for index, column in enumerate(columns) if (digits := _digits(column, name)) is not None}
     decimal = _decimal_mark(pd.concat(numeric.values()).dropna(), name, separator) if numeric else "."
     for index, column in enumerate(columns):
         if index in numeric:
-            columns[index] = (
-                numeric[index].str.replace(GROUPING[decimal], "").str.replace(",", ".").astype(float)
-            )
+            columns[index] = numeric[index].str.replace(GROUPING[decimal], "").str.replace(",", ".").astype(float)
         else:
             columns[index] = _dates_or_text(column, name)
     return pd.concat(columns, axis=1).reset_index(drop=True)
@@ -76,12 +72,8 @@ def _dates_or_text(column: pd.Series, name: str) -> pd.Series:
     first = column.dropna().iloc[0]
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         layouts = {guess_datetime_format(first, dayfirst=dayfirst) for dayfirst in (False, True)} - {None}
-    layouts = {
-        "ISO8601" if layout.startswith("%Y-") else layout for layout in layouts if "%Y-%d" not in layout
-    }
-    readings = [
-        pd.to_datetime(column, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)
-    ]
+    layouts = {"ISO8601" if layout.startswith("%Y-") else layout for layout in layouts if "%Y-%d" not in layout}
+    readings = [pd.to_datetime(column, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)]
     complete = [dates for dates in readings if dates.isna().equals(column.isna())]
     if len(complete) == 2 and not complete[0].equals(complete[1]):
         raise InputError(

@@ -46,15 +46,11 @@ def draw_context(table: Table, rows: int, queries: int, seed: int = 0, index: in
     total, spare = len(table.labels), max(queries, MIN_HELD_OUT)
     if total < rows + spare:
         fix = f"use --rows {total - spare} or fewer" if total - spare >= MIN_ROWS else "bring a larger table"
-        raise InputError(
-            f"too few rows: {table.name} has {total}, and {rows} are needed plus {spare} held out; {fix}"
-        )
+        raise InputError(f"too few rows: {table.name} has {total}, and {rows} are needed plus {spare} held out; {fix}")
     order = Stream(seed, index).permutation(total)
     inside, outside = order[:rows], order[rows : rows + max(queries, HELD_OUT)]
     if np.ptp(table.labels[inside]) == 0:
-        raise InputError(
-            f"context {index} of {table.name} has no label variance; use more --rows or another --seed"
-        )
+        raise InputError(f"context {index} of {table.name} has no label variance; use more --rows or another --seed")
     X = table.features
     return Context(
         X.iloc[inside],

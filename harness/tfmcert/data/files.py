@@ -38,9 +38,7 @@ def read_file(path: Path) -> pd.DataFrame:
 
 def _check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
-        raise InputError(
-            f"{path.name} is over {MAX_BYTES >> 20} MiB; a sample of a few thousand rows is enough"
-        )
+        raise InputError(f"{path.name} is over {MAX_BYTES >> 20} MiB; a sample of a few thousand rows is enough")
 
 
 def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
@@ -80,17 +78,11 @@ def _below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
     named = header != ""
     numbered = list(header[named]) == [str(number) for number in range(named.sum())]
     if header[named].str.fullmatch(r"[-+.,\deE]*\d").all() and not numbered:
-        raise InputError(
-            f"line {header_line} of {name} holds numbers where the column names should be; add a header"
-        )
+        raise InputError(f"line {header_line} of {name} holds numbers where the column names should be; add a header")
     nameless = ~named & (body != "").any()
     if nameless.iloc[1:].any():
         line = (body.loc[:, nameless].iloc[:, -1] != "").idxmax()
-        raise InputError(
-            f"line {line} of {name} has a value under no column name; check the header and the separator"
-        )
+        raise InputError(f"line {line} of {name} has a value under no column name; check the header and the separator")
     if nameless.any():
-        warnings.warn(
-            f"the unnamed first column of {name} is taken as row names and left out", TfmcertWarning, 2
-        )
+        warnings.warn(f"the unnamed first column of {name} is taken as row names and left out", TfmcertWarning, 2)
     return body.loc[:, named].set_axis(list(header[named]), axis=1)

@@ -53,8 +53,7 @@ def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
     path = Path(source).expanduser()
     if name not in OPENML_IDS and path.is_file():
         return path.name, read_file(path), None
-    folder = os.environ.get("TFMCERT_DATA")
-    if folder and (copy := Path(folder).expanduser() / f"{name.removeprefix('openml:')}.csv.gz").is_file():
+    if name and (copy := _local_copy(name)):
         return name, read_file(copy), None
     if name in OPENML_IDS or name.startswith("openml:"):
         return name, *fetch_openml(OPENML_IDS.get(name) or int(name.removeprefix("openml:")), name)
@@ -63,13 +62,24 @@ def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
     raise unknown("table", name, [*EMBEDDED, *OPENML_IDS])
 
 
+def _local_copy(name: str) -> Path | None:
+    folder = os.environ.get("TFMCERT_DATA")
+    copy = Path(folder or "").expanduser() / f"{name.removeprefix('openml:')}.csv.gz"
+    return copy if folder and copy.is_file() else None
+
+
+def known_name(source: str) -> str:
+    """The canonical name of a table that is not given as a file."""
+    if not (is_named(source) or _local_copy(source)):
+        raise unknown("table", source, [*EMBEDDED, *OPENML_IDS])
+    return canonical(source)
+
+
 def canonical(source: str) -> str:
     """One spelling for each named table, whatever its letter case and whether it was given by id."""
     number = source.lower().removeprefix("openml:")
     if number.isdecimal():
-        return next(
-            (name for name, known in OPENML_IDS.items() if known == int(number)), f"openml:{int(number)}"
-        )
+        return next((name for name, known in OPENML_IDS.items() if known == int(number)), f"openml:{int(number)}")
     if number != source.lower():
         raise InputError(f"an OpenML id is a number, as in openml:189, not {source!r}")
     return next((name for name in (*EMBEDDED, *OPENML_IDS) if name.lower() == source.lower()), source)

@@ -11,9 +11,7 @@ ROWS, FEATURES, BUMPS = 8192, 16, 6
 BUMP_WIDTH, NOISE = 0.2, 0.05
 
 
-def synthetic_mi(
-    scaling: Literal["rows", "columns"] = "rows", indices: int = 4, seed: int = 0
-) -> pd.DataFrame:
+def synthetic_mi(scaling: Literal["rows", "columns"] = "rows", indices: int = 4, seed: int = 0) -> pd.DataFrame:
     """Gaussian bumps along a few random directions of the unit cube; the target `y` comes last.
 
     `rows` gives each direction unit length, as in the certificate experiments. `columns` divides all of them

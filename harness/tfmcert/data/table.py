@@ -20,9 +20,7 @@ class Table:
 def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes: bool = False) -> Table:
     """Take `target` as the labels, or else the last column. With `classes` its values are numbered."""
     if frame.shape[1] < 2:
-        raise InputError(
-            f"{name} has only {frame.shape[1]} column; it needs a target and at least one feature"
-        )
+        raise InputError(f"{name} has only {frame.shape[1]} column; it needs a target and at least one feature")
     if frame.empty:
         raise InputError(f"{name} has no rows")
     columns = [str(column) for column in frame.columns]
@@ -54,13 +52,9 @@ def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes:
 def _find(target: str, columns: list[str]) -> int:
     if target in columns:
         return columns.index(target)
-    matches = [
-        index for index, column in enumerate(columns) if column.strip().lower() == target.strip().lower()
-    ]
+    matches = [index for index, column in enumerate(columns) if column.strip().lower() == target.strip().lower()]
     if len(matches) > 1:
-        raise InputError(
-            f"{target!r} could mean any of {[columns[index] for index in matches]}; spell it exactly"
-        )
+        raise InputError(f"{target!r} could mean any of {[columns[index] for index in matches]}; spell it exactly")
     if not matches:
         raise unknown("column", target, columns)
     return matches[0]

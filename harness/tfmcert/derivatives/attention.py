@@ -68,9 +68,7 @@ class EagerAttention(TorchFunctionMode):
         if self.block_scores:
             query, key = query.detach(), key.detach()
             attn_mask = None if attn_mask is None else attn_mask.detach()
-        return self.attend(
-            query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else float(scale)
-        )
+        return self.attend(query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else float(scale))
 
     def attend(
         self,

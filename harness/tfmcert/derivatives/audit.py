@@ -53,9 +53,7 @@ def audit(g: LabelFunction, y: torch.Tensor) -> Audit:
             return to_numpy(evaluate(g, torch.as_tensor(labels).to(y)))
 
     def gradient(labels: Array) -> Array:
-        return to_numpy(
-            Derivatives(g, torch.as_tensor(labels).to(y), native=True).gradient(torch.tensor(weights[0]))
-        )
+        return to_numpy(Derivatives(g, torch.as_tensor(labels).to(y), native=True).gradient(torch.tensor(weights[0])))
 
     labels = to_numpy(y)
     spread = float(labels.std())
@@ -97,9 +95,7 @@ def _sizes(gradients: Array) -> Array:
 
 def _roundoff(base: Derivatives, y: torch.Tensor, sizes: Array) -> float:
     """A backward pass is linear, so its departure from linearity is rounding, whatever the dtypes claim."""
-    rescaled = to_numpy(
-        torch.stack([base.gradient(base.only(q) * INEXACT_FACTOR) for q in range(base.queries)])
-    )
+    rescaled = to_numpy(torch.stack([base.gradient(base.only(q) * INEXACT_FACTOR) for q in range(base.queries)]))
     defects = rescaled / INEXACT_FACTOR - to_numpy(base.gradients)
     measured = max(norm(defect) / size for defect, size in zip(defects, sizes, strict=True))
     return min(0.01, max(measured, torch.finfo(y.dtype).eps, torch.finfo(base.predictions.dtype).eps))
@@ -118,7 +114,5 @@ def _products_nearby(
     stretch = 1 + 2 * roundoff * (1 + rademacher(len(y), 1, generator)[:, 0])
     shift = max(2 * roundoff * labels.std(), abs(labels.mean()))
     nearby = Derivatives(g, torch.as_tensor(labels * stretch + shift).to(y))
-    products = [
-        nearby.hessian_operator(torch.tensor(mix)) @ probe for mix, probe in zip(weights, probes, strict=True)
-    ]
+    products = [nearby.hessian_operator(torch.tensor(mix)) @ probe for mix, probe in zip(weights, probes, strict=True)]
     return finite(torch.stack(products), "curvature")

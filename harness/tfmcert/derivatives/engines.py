@@ -75,9 +75,7 @@ def compute_hessians(
                 raise
             cause = error if isinstance(error, UnsupportedError) else summary(error)
             if engine == "one-pass":
-                raise UnavailableError(
-                    f"the one-pass engine cannot do this map ({cause}); use columns"
-                ) from error
+                raise UnavailableError(f"the one-pass engine cannot do this map ({cause}); use columns") from error
             warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=3)
     values = hessian_by_columns(g, y, block_scores=block_scores, progress=progress)
     finite(values, "curvature")
@@ -99,9 +97,7 @@ class _Check:
         gap = norm(self._weights @ products - self._product)
         if not gap <= roundoff**0.5 * norm(products) + 16 * roundoff * norm(to_numpy(gradients)):
             size = max(norm(products), norm(self._product))
-            raise UnsupportedError(
-                f"its result misses a plain Hessian product by {gap / size:.2g} of its size"
-            )
+            raise UnsupportedError(f"its result misses a plain Hessian product by {gap / size:.2g} of its size")
 
 
 def _one_pass(

@@ -35,9 +35,7 @@ class FusedLayers(EagerAttention):
         broadcasts = not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
         if broadcasts or _is_lowered(query) or (mask is not None and mask.requires_grad):
             return super().attend(query, key, value, mask, scale)
-        output: torch.Tensor = _Mix.apply(
-            (query * scale).contiguous(), key.contiguous(), value.contiguous(), mask
-        )
+        output: torch.Tensor = _Mix.apply((query * scale).contiguous(), key.contiguous(), value.contiguous(), mask)
         return output
 
 
@@ -54,9 +52,7 @@ def _through_softmax(change: torch.Tensor, P: torch.Tensor) -> torch.Tensor:
 
 class _Mix(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
-    ) -> torch.Tensor:
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         P = attention_weights(q, k, mask, 1.0)
         ctx.save_for_backward(q, k, v, P)
         return P @ v

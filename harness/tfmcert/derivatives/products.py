@@ -35,9 +35,7 @@ def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
     if not isinstance(predictions, torch.Tensor):
         raise InputError(f"a label map must return a torch tensor, not {type(predictions).__name__}")
     if predictions.squeeze().ndim > 1 or not predictions.numel():
-        raise InputError(
-            f"a label map must return shape (queries,) or a scalar, not {tuple(predictions.shape)}"
-        )
+        raise InputError(f"a label map must return shape (queries,) or a scalar, not {tuple(predictions.shape)}")
     return predictions.reshape(-1)
 
 

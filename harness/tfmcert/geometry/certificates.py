@@ -100,9 +100,7 @@ def certificates(H: Any, y: Any, gradient: Any = None) -> Certificates:
     n = corrections.space.size
     hessians = as_array(H, "Hessian")
     if hessians.ndim not in (2, 3) or hessians.shape[-2:] != (n, n) or not hessians.size:
-        raise InputError(
-            f"{n} labels need a Hessian of shape ({n}, {n}) or (queries, {n}, {n}), not {hessians.shape}"
-        )
+        raise InputError(f"{n} labels need a Hessian of shape ({n}, {n}) or (queries, {n}, {n}), not {hessians.shape}")
     gradients = None if gradient is None else as_array(gradient, "gradient")
     if gradients is not None and gradients.shape != hessians.shape[:-1]:
         raise InputError(f"the gradient must have shape {hessians.shape[:-1]}, not {gradients.shape}")

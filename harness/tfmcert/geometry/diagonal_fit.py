@@ -22,9 +22,7 @@ class DiagonalFit:
     explicitly, which is accurate to rounding.
     """
 
-    def __init__(
-        self, image: Callable[[Array], Array], adjoint: Callable[[Array], Array], gram: Array
-    ) -> None:
+    def __init__(self, image: Callable[[Array], Array], adjoint: Callable[[Array], Array], gram: Array) -> None:
         """`image` maps a diagonal (n,) to an array, `adjoint` is its transpose, `gram` their product."""
         self._image, self._adjoint, self._size = image, adjoint, len(gram)
         factor, pivots, rank, _ = lapack.dpstrf(gram, tol=WELL_CONDITIONED)

@@ -21,9 +21,7 @@ def as_array(values: Any, name: str) -> Array:
     except (TypeError, ValueError) as error:
         raise InputError(f"the {name} must be numeric ({error})") from error
     if not np.isfinite(array).all():
-        raise InputError(
-            f"the {name} must be finite; {np.sum(~np.isfinite(array))} values are NaN or infinite"
-        )
+        raise InputError(f"the {name} must be finite; {np.sum(~np.isfinite(array))} values are NaN or infinite")
     return array
 
 
@@ -31,9 +29,7 @@ def standardize(labels: Any) -> Array:
     """Z-scores with the population deviation, accurate whatever the labels' offset and units."""
     y = as_array(labels, "labels")
     if y.ndim != 1 or len(y) < MIN_LABELS:
-        raise InputError(
-            f"the labels must be a vector of at least {MIN_LABELS} values, not of shape {y.shape}"
-        )
+        raise InputError(f"the labels must be a vector of at least {MIN_LABELS} values, not of shape {y.shape}")
     if np.ptp(y) == 0:
         raise InputError(f"undefined: no label variance, every label is {y[0]:g}")
     y = y - np.median(y)  # exact for nearby values, so a large offset costs no digits

@@ -75,9 +75,7 @@ class Seen:
         return columns
 
     def extended(self, directions: Array, products: Array) -> "Seen":
-        return Seen(
-            self.space, np.hstack([self.directions, directions]), np.hstack([self.products, products])
-        )
+        return Seen(self.space, np.hstack([self.directions, directions]), np.hstack([self.products, products]))
 
 
 @dataclass(frozen=True)
@@ -117,9 +115,7 @@ def sketch(
         if enough and enough(seen):
             return Sketch(seen, seen.directions.shape[1], None)
     if complete:
-        return Sketch(
-            seen, wanted, Estimate(norm(space.project(seen.products)), seen.a_t_lower, seen.x_sep_lower)
-        )
+        return Sketch(seen, wanted, Estimate(norm(space.project(seen.products)), seen.a_t_lower, seen.x_sep_lower))
 
     signs = rademacher(space.size, budget - wanted, generator)
     probes = seen.unseen(signs)
@@ -128,9 +124,7 @@ def sketch(
     # The probes tighten the bound too. Combinations that nearly cancel would only magnify rounding.
     basis, lengths, rotation = np.linalg.svd(probes, full_matrices=False)
     kept = lengths > 0.1 * lengths[0]
-    return Sketch(
-        seen.extended(basis[:, kept], products @ rotation[kept].T / lengths[kept]), budget, estimate
-    )
+    return Sketch(seen.extended(basis[:, kept], products @ rotation[kept].T / lengths[kept]), budget, estimate)
 
 
 def _next_block(seen: Seen, size: int, generator: np.random.Generator) -> Array:
@@ -165,8 +159,8 @@ def _estimate(corrections: Corrections, seen: Seen, signs: Array, probes: Array,
     x_sep = np.maximum(x_sep, (seen.x_sep_lower / scale) ** 2)
     a_t = x_sep + np.maximum(rest, 0)
     tangent = a_t + np.maximum(level, 0)
-    norms = (float(np.sqrt(squares[0])) * scale for squares in (tangent, a_t, x_sep))
-    return Estimate(*norms, _jackknife_error(a_t, tangent), _jackknife_error(x_sep, a_t))
+    norms = np.sqrt([tangent[0], a_t[0], x_sep[0]]) * scale
+    return Estimate(*map(float, (*norms, _jackknife_error(a_t, tangent), _jackknife_error(x_sep, a_t))))
 
 
 def _pair_means(kernel: Array, subsets: Array) -> Array:

@@ -23,9 +23,7 @@ class AttentionEffect:
     """Between those two parts."""
 
 
-def attention_effect(
-    corrections: Corrections, hessians: Array, blocked: Array, floors: Array
-) -> AttentionEffect:
+def attention_effect(corrections: Corrections, hessians: Array, blocked: Array, floors: Array) -> AttentionEffect:
     """A quantity that does not clear its floor has nothing to lose, and counts as no drop."""
     rows = []
     for hessian, surviving, floor in zip(hessians, blocked, floors, strict=True):
@@ -37,10 +35,8 @@ def attention_effect(
         ]
         both_present = min(norm(through), norm(past.tangent)) > floor
         cosine = np.vdot(through / norm(through), past.tangent / norm(past.tangent)) if both_present else 0.0
-        rows.append(
-            [*drops, *(ratio(norm(part), norm(full.tangent)) for part in (through, past.tangent)), cosine]
-        )
-    return AttentionEffect(*np.mean(rows, axis=0).tolist())
+        rows.append([*drops, *(ratio(norm(part), norm(full.tangent)) for part in (through, past.tangent)), cosine])
+    return AttentionEffect(*np.array(rows).mean(axis=0).tolist())
 
 
 def residual_weights(corrections: Corrections, hessians: Array, floors: Array) -> Array:

@@ -33,9 +33,7 @@ def accuracy(model: Model, context: Context) -> Accuracy:
 def score(predictions: Array, context: Context) -> Accuracy:
     """`predictions` are for the context's held-out rows, in raw units."""
     X, X_held_out = encode_features(context.X, context.X_held_out)
-    ridge = make_pipeline(SimpleImputer(), StandardScaler(), RidgeCV(np.logspace(-3, 4, 15))).fit(
-        X, context.y
-    )
+    ridge = make_pipeline(SimpleImputer(), StandardScaler(), RidgeCV(np.logspace(-3, 4, 15))).fit(X, context.y)
     truth = context.y_held_out
     return Accuracy(nmse(predictions, truth), nmse(ridge.predict(X_held_out), truth), len(truth))
 

@@ -20,6 +20,7 @@ from tfmcert.progress import Progress, between, part, silent
 from tfmcert.verdict import Source, Verdict, combine, judge
 
 Method = Literal["exact", "sketch"]
+AUDIT_EFFORT = 0.08
 MAX_OFF_CENTRE = 0.05
 """In standard deviations. Beyond it the labels are not a package's standardized ones with some rounding."""
 
@@ -75,13 +76,12 @@ def certify(
         raise InputError(f"a sketch needs at least {MIN_PRODUCTS} products")
     labels = as_labels(y)
     if (offset := float(labels.double().mean().abs() / labels.double().std())) > MAX_OFF_CENTRE:
-        raise InputError(
-            f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero"
-        )
+        raise InputError(f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero")
     try:
         with explaining_exhaustion():
             require_room(g, labels, memory, dense=method == "exact")
             subject = _Subject(g, labels, audit(g, labels), Corrections(labels))
+            progress = between(progress, AUDIT_EFFORT, 1)
             if method == "sketch":
                 return _sketch(subject, products, stop_above, np.random.default_rng(seed), progress)
             return _exact(subject, engine, attention, sources, memory, progress)
@@ -109,13 +109,9 @@ def _exact(
 ) -> Certification:
     g, labels, corrections = subject.g, subject.labels, subject.corrections
     split = 0.7 if attention else 1.0
-    result = compute_hessians(
-        g, labels, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
-    )
+    result = compute_hessians(g, labels, engine, memory=memory, by_site=sources, progress=between(progress, 0, split))
     hessians = finite(result.values, "curvature")
-    noise = subject.audit.noise(
-        np.einsum("pq,qij,pj->pi", subject.audit.weights, hessians, subject.audit.probes)
-    )
+    noise = subject.audit.noise(np.einsum("pq,qij,pj->pi", subject.audit.weights, hessians, subject.audit.probes))
     floors = np.array([subject.floor(query, noise[query], norm(H)) for query, H in enumerate(hessians)])
     queries = [
         from_norms(*corrections.norms(hessian), subject.slope(query), float(floors[query]))
@@ -130,9 +126,7 @@ def _exact(
         certification = replace(certification, attention=effect)
     if result.by_site is not None and certification.verdict == "joint":
         weights = residual_weights(corrections, hessians, floors)
-        shares = {
-            site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()
-        }
+        shares = {site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()}
         found = tuple(Source(site.layer, site.kind, float(share)) for site, share in shares.items())
         certification = replace(certification, sources=found)
     return certification
@@ -152,9 +146,7 @@ def _sketch(
     queries, spent = [], 0
     for query in range(derivatives.queries):
         stage = part(progress, query, derivatives.queries)
-        figures, count = _sketch_query(
-            subject, derivatives, query, noise[query], budget, stop_above, generator, stage
-        )
+        figures, count = _sketch_query(subject, derivatives, query, noise[query], budget, stop_above, generator, stage)
         queries.append(figures)
         spent += count
         if stop_above == 0 and figures.x_sep_lower > figures.floor:
@@ -206,9 +198,7 @@ def _sketch_query(
 def _conclude(queries: list[Figures], method: Method) -> Certification:
     verdicts = [judge(query.x_sep_lower, query.a_t_lower, query.floor) for query in queries]
     verdict = combine(verdicts)
-    where = (
-        f"on {verdicts.count(verdict)} of {len(verdicts)} queries" if len(verdicts) > 1 else "on the query"
-    )
+    where = f"on {verdicts.count(verdict)} of {len(verdicts)} queries" if len(verdicts) > 1 else "on the query"
     reason = {
         "joint": f"X_sep clears its noise floor {where}",
         "nonlinear": f"A_T clears its noise floor {where}, and X_sep never does",

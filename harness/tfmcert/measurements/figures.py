@@ -12,9 +12,7 @@ MARGIN = 16
 """How many times the estimated error a certificate must exceed. docs/concepts.md derives it."""
 
 
-def noise_floor(
-    roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float
-) -> float:
+def noise_floor(roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float) -> float:
     """Every correction is an orthogonal projection, so a certificate is off by at most the Hessian's error.
 
     That error is the measured `noise`, plus one rounding of the raw Hessian and of the curvature that the

@@ -55,6 +55,4 @@ def black_box_fingerprint(fit: Refitter, y: designs.Labels) -> Fingerprint:
 
 
 def _rounded(*tables: Array) -> Fingerprint:
-    return Fingerprint(
-        *([[float(f"{value:.{DIGITS}g}") for value in row] for row in table] for table in tables)
-    )
+    return Fingerprint(*([[float(f"{value:.{DIGITS}g}") for value in row] for row in table] for table in tables))

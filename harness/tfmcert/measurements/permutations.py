@@ -10,15 +10,11 @@ from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.first_order import FirstOrder, first_order
 
 
-def permutation_statistics(
-    g: LabelFunction, y: torch.Tensor, permutations: int = 6, seed: int = 0
-) -> FirstOrder:
+def permutation_statistics(g: LabelFunction, y: torch.Tensor, permutations: int = 6, seed: int = 0) -> FirstOrder:
     """Averaged over the queries."""
     stream = Stream(seed)
     points = torch.stack([y, *(y[stream.permutation(len(y))] for _ in range(permutations))])
-    gradients = finite(
-        torch.stack([Derivatives(g, point, native=True).gradients for point in points]), "gradient"
-    )
+    gradients = finite(torch.stack([Derivatives(g, point, native=True).gradients for point in points]), "gradient")
     labels = finite(points, "labels")
     by_query = [astuple(first_order(labels, gradients[:, query])) for query in range(gradients.shape[1])]
     return FirstOrder(*np.mean(by_query, axis=0).tolist())

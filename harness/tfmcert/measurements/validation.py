@@ -57,9 +57,7 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
     differences = np.stack([difference(index, step) for index in range(len(directions))], axis=1)
 
     eager = Derivatives(g, y)
-    by_query = [
-        (eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)
-    ]
+    by_query = [(eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)]
     products = finite(torch.stack(by_query), "curvature")
     progress(1.0)
 

@@ -92,9 +92,7 @@ class Call:
 def capture_call(module: torch.nn.Module) -> Iterator[Call]:
     """The arguments of the one call that `module` receives inside the block, filled in on leaving it."""
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
-    hook = module.register_forward_pre_hook(
-        lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
-    )
+    hook = module.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True)
     call = Call()
     try:
         yield call

@@ -18,8 +18,7 @@ def fetch(repository: str, filename: str) -> Path:
         return Path(hf_hub_download(repository, filename))
     except GatedRepoError as error:
         raise UnavailableError(
-            f"{repository} is behind a licence gate; accept it at https://huggingface.co/{repository} "
-            "and set HF_TOKEN"
+            f"{repository} is behind a licence gate; accept it at https://huggingface.co/{repository} and set HF_TOKEN"
         ) from error
     except Exception as error:  # the hub client lets its HTTP library's own errors through
         raise UnavailableError(
@@ -30,6 +29,4 @@ def fetch(repository: str, filename: str) -> Path:
 
 def revision(checkpoint: Path) -> str | None:
     """The hub commit of a checkpoint that lies in the hub's cache."""
-    return next(
-        (path.name for path in (checkpoint, *checkpoint.parents) if path.parent.name == "snapshots"), None
-    )
+    return next((path.name for path in (checkpoint, *checkpoint.parents) if path.parent.name == "snapshots"), None)

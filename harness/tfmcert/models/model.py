@@ -51,15 +51,11 @@ class LabelMap:
         return self._replay.labels.clone()
 
     def __repr__(self) -> str:
-        return (
-            f"<label map of {self.model.name}, {self.model.checkpoint.description}, {len(self.labels)} rows>"
-        )
+        return f"<label map of {self.model.name}, {self.model.checkpoint.description}, {len(self.labels)} rows>"
 
     def __call__(self, labels: torch.Tensor) -> torch.Tensor:
         if labels.shape != self._replay.labels.shape:
-            raise InputError(
-                f"this map takes {len(self._replay.labels)} labels, not shape {tuple(labels.shape)}"
-            )
+            raise InputError(f"this map takes {len(self._replay.labels)} labels, not shape {tuple(labels.shape)}")
         return self._replay.predict(labels.to(self._replay.labels))
 
     def to_raw(self, predictions: Any) -> Array:
@@ -90,15 +86,11 @@ class Model:
         except UnavailableError:
             raise
         except ImportError as error:
-            raise UnavailableError(
-                f"{self._release} does not import ({summary(error)}); reinstall it"
-            ) from error
+            raise UnavailableError(f"{self._release} does not import ({summary(error)}); reinstall it") from error
         except Exception as error:
             cause = error if isinstance(error, TfmcertError) else summary(error)
             kind = InputError if self.checkpoint.kind == "file" else AssumptionError
-            raise kind(
-                f"{self._release} cannot load {self.checkpoint.path} as {self.name}: {cause}"
-            ) from error
+            raise kind(f"{self._release} cannot load {self.checkpoint.path} as {self.name}: {cause}") from error
 
     @property
     def _release(self) -> str:
@@ -121,16 +113,12 @@ class Model:
                     replayed = replay.predict(replay.labels).cpu().double().numpy()
         except Exception as error:
             if is_exhausted(error):
-                raise UnavailableError(
-                    f"{self.name} ran out of memory on {len(z)} rows; use fewer"
-                ) from error
+                raise UnavailableError(f"{self.name} ran out of memory on {len(z)} rows; use fewer") from error
             cause = error if isinstance(error, TfmcertError) else summary(error)
             raise self._broken(f"its network call could not be captured and replayed ({cause})") from error
 
         captured = replay.labels.cpu().double().numpy() * ddof_factor
-        if captured.shape != z.shape or not np.allclose(
-            captured, z, rtol=LABEL_TOLERANCE, atol=LABEL_TOLERANCE
-        ):
+        if captured.shape != z.shape or not np.allclose(captured, z, rtol=LABEL_TOLERANCE, atol=LABEL_TOLERANCE):
             raise self._broken("its network does not receive the standardized labels in row order")
         expected = (np.asarray(replay.package_prediction, dtype=np.float64) - OFFSET) / SPREAD / ddof_factor
         if not np.isfinite(expected).all():
@@ -140,15 +128,11 @@ class Model:
         if replayed.shape != expected.shape:
             raise self._broken(f"the replay has shape {replayed.shape}, and the prediction {expected.shape}")
         if not (gap := np.abs(replayed - expected).max()) <= PREDICTION_TOLERANCE:
-            raise self._broken(
-                f"the replay misses the package's own prediction by {gap:.2g} standard deviations"
-            )
+            raise self._broken(f"the replay misses the package's own prediction by {gap:.2g} standard deviations")
         return LabelMap(self, replay, float(raw.mean()), float(np.ptp(raw) / np.ptp(z) * ddof_factor))
 
     def _broken(self, cause: str) -> AssumptionError:
-        return AssumptionError(
-            f"{self.name} on {self._release}: {cause}; this release needs a change to the adapter"
-        )
+        return AssumptionError(f"{self.name} on {self._release}: {cause}; this release needs a change to the adapter")
 
     def _warn_if_package_loses_precision(self, raw: Array, z: Array) -> None:
         with np.errstate(all="ignore"):
@@ -189,7 +173,5 @@ def _usable(device: str) -> str:
     try:
         torch.zeros(1, device=parsed).item()
     except Exception as error:  # each backend has its own way of being absent
-        raise UnavailableError(
-            f"device {device} is not available ({summary(error)}); use --device cpu"
-        ) from error
+        raise UnavailableError(f"device {device} is not available ({summary(error)}); use --device cpu") from error
     return str(parsed)

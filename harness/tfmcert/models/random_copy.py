@@ -20,9 +20,7 @@ def random_copy(architecture: Architecture, size: Size, seed: int, *, unit_gains
             parameter.fill_(torch.nan)  # whatever is still NaN afterwards was not reached
         for module in network.modules():
             # torch's own attention layer spells its method with an underscore.
-            if reset := getattr(module, "reset_parameters", None) or getattr(
-                module, "_reset_parameters", None
-            ):
+            if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
                 reset()
         for parameter in redrawn:
             if parameter.isnan().any():

@@ -63,7 +63,5 @@ def package_version(name: str) -> str:
             f"{name} needs {adapter.package}, which is missing; pip install '{requirement}'"
         ) from None
     if not SpecifierSet(adapter.versions).contains(version, prereleases=True):
-        raise UnavailableError(
-            f"{name} cannot run on {adapter.package} {version}; pip install '{requirement}'"
-        )
+        raise UnavailableError(f"{name} cannot run on {adapter.package} {version}; pip install '{requirement}'")
     return version

@@ -61,9 +61,7 @@ class TabFM(Adapter):
         return hub.fetch("google/tabfm-1.0.0-pytorch", "regression/model.safetensors").parent
 
     def load(self, checkpoint: Path, device: str) -> Any:
-        return _regressor(
-            checkpoint, dict(device=device, dtype=torch.float32), n_estimators=1, norm_methods="none"
-        )
+        return _regressor(checkpoint, dict(device=device, dtype=torch.float32), n_estimators=1, norm_methods="none")
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
         return _regressor(checkpoint, dict(device=device))

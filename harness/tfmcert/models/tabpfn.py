@@ -33,9 +33,7 @@ class TabPFN(Adapter):
         if path.exists():
             return path
         if constants.HF_HUB_OFFLINE:  # the package's licence check would go online regardless
-            raise UnavailableError(
-                f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}"
-            )
+            raise UnavailableError(f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}")
         with mock.patch.dict(os.environ, TABPFN_NO_BROWSER="1"):
             errors = download_model(
                 path, version=ModelVersion(self.generation), which="regressor", model_name=path.name
@@ -47,9 +45,7 @@ class TabPFN(Adapter):
     def _explain(self, error: Exception, path: Path) -> UnavailableError:
         # The package reports any failure to reach the hub as a gate; the cause tells the two apart.
         cause = error.__cause__ or error
-        status = getattr(cause, "code", None) or getattr(
-            getattr(cause, "response", None), "status_code", None
-        )
+        status = getattr(cause, "code", None) or getattr(getattr(cause, "response", None), "status_code", None)
         if "TABPFN_TOKEN" in str(error) or status == HTTPStatus.UNAUTHORIZED:
             return UnavailableError(
                 f"TabPFN {self.generation} is behind a licence gate; accept it at https://ux.priorlabs.ai and "

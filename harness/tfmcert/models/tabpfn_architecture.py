@@ -97,9 +97,7 @@ class TabPFNArchitecture(Architecture):
 
         module = ARCHITECTURES[self.module_name]
         config, _ = module.parse_config(dict(self.sizes[size]))
-        older_releases = (
-            "cache_trainset_representation" in inspect.signature(module.get_architecture).parameters
-        )
+        older_releases = "cache_trainset_representation" in inspect.signature(module.get_architecture).parameters
         arguments = {"cache_trainset_representation": False} if older_releases else {}
         network: torch.nn.Module = module.get_architecture(config, **arguments)
         if size == "miniature" and hasattr(network, "regression_borders"):

@@ -64,12 +64,8 @@ def resolve(model: str, weights: str | Path) -> Checkpoint:
         return _write_random_copy(model, RANDOM_RECIPES[keyword], int(seed or 0))
     if keyword == "miniature" and not seed:
         if model not in PAPER_MODELS:
-            raise InputError(
-                f"{model} has no miniature; use --weights untrained, or one of {', '.join(PAPER_MODELS)}"
-            )
-        return Checkpoint(
-            "miniature", "trained miniature", MINIATURES / architecture_of(model).checkpoint_name
-        )
+            raise InputError(f"{model} has no miniature; use --weights untrained, or one of {', '.join(PAPER_MODELS)}")
+        return Checkpoint("miniature", "trained miniature", MINIATURES / architecture_of(model).checkpoint_name)
     if keyword == "pretrained" and not seed:
         checkpoint = Checkpoint("pretrained", "pretrained", adapter_for(model).download())
     else:
@@ -83,9 +79,7 @@ def resolve(model: str, weights: str | Path) -> Checkpoint:
 
 
 def is_keyword(weights: str) -> bool:
-    return (
-        weights.lower() in ("pretrained", "miniature") or weights.lower().partition(":")[0] in RANDOM_RECIPES
-    )
+    return weights.lower() in ("pretrained", "miniature") or weights.lower().partition(":")[0] in RANDOM_RECIPES
 
 
 def architecture_of(model: str) -> Architecture:
@@ -100,9 +94,7 @@ def _write_random_copy(model: str, recipe: RandomRecipe, seed: int) -> Checkpoin
         raise InputError(f"the adapter of {model} defines no {recipe.size} size")
     scratch = tempfile.TemporaryDirectory(prefix="tfmcert-")
     path = Path(scratch.name) / architecture.checkpoint_name
-    architecture.save(
-        random_copy(architecture, recipe.size, seed, unit_gains=recipe.unit_gains), recipe.size, path
-    )
+    architecture.save(random_copy(architecture, recipe.size, seed, unit_gains=recipe.unit_gains), recipe.size, path)
     return Checkpoint("random", f"{recipe.description}, seed {seed}", path, scratch)
 
 

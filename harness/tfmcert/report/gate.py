@@ -66,8 +66,7 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
 def junit(outcome: GateOutcome) -> str:
     """One case per setting."""
     cases = [
-        (s.model, s.dataset, s.failures[0].message if s.failures else None, s.explain())
-        for s in outcome.settings
+        (s.model, s.dataset, s.failures[0].message if s.failures else None, s.explain()) for s in outcome.settings
     ] or [("tfmcert", "run", conclusion(outcome), "")]
     totals = {
         "tests": str(len(cases)),

@@ -73,9 +73,7 @@ def _section(index: int, setting: SettingOutcome) -> dict[str, Any]:
 
 def _png(cells: list[list[int]]) -> str:
     image = BytesIO()
-    imsave(
-        image, np.array(cells), cmap="RdBu_r", vmin=-99, vmax=99, format="png", metadata={"Software": None}
-    )
+    imsave(image, np.array(cells), cmap="RdBu_r", vmin=-99, vmax=99, format="png")
     return base64.b64encode(image.getvalue()).decode()
 
 

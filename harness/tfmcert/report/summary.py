@@ -54,9 +54,7 @@ class Summary:
     @property
     def reason(self) -> str:
         errors = (record.error for record in self.records if record.error)
-        return next((r.reason for r in self.results if r.verdict == self.verdict), None) or next(
-            errors, "not run"
-        )
+        return next((r.reason for r in self.results if r.verdict == self.verdict), None) or next(errors, "not run")
 
     @property
     def engine(self) -> str | None:
@@ -64,9 +62,7 @@ class Summary:
 
     @property
     def weights(self) -> str:
-        return next(
-            (record.inputs.weights.description for record in self.records if record.inputs), "not loaded"
-        )
+        return next((record.inputs.weights.description for record in self.records if record.inputs), "not loaded")
 
     @cached_property
     def figures(self) -> dict[str, float | None]:
@@ -103,8 +99,7 @@ def comparison(summaries: list[Summary]) -> list[list[str]]:
     names = [
         name
         for name in LABELS
-        if any(name in summary.figures for summary in summaries)
-        and (is_sketch or not name.endswith("_lower"))
+        if any(name in summary.figures for summary in summaries) and (is_sketch or not name.endswith("_lower"))
     ]
     rows = [[LABELS[name], *(summary.shown(name) for summary in summaries)] for name in names]
     return [["verdict", *(summary.verdict for summary in summaries)], *rows]

@@ -15,6 +15,4 @@ def count(number: int, one: str, many: str | None = None) -> str:
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return (
-        f"{value:.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:#.3g}".removesuffix(".")
-    )
+    return f"{value:.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:#.3g}".removesuffix(".")

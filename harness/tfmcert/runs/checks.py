@@ -14,9 +14,7 @@ class Check:
     limit: float | None = None
 
 
-def bound(
-    name: str, value: float | None, side: Literal["at least", "at most"], limit: float, unit: str = ""
-) -> Check:
+def bound(name: str, value: float | None, side: Literal["at least", "at most"], limit: float, unit: str = "") -> Check:
     """A value that is missing or not a number meets no bound."""
     if value is None or not isfinite(value):
         return Check(

@@ -68,9 +68,7 @@ class Cluster:
     def __init__(self, workers: int | None, scheduler: str | None) -> None:
         self._workers, self._scheduler = workers, scheduler
 
-    def __call__(
-        self, units: list[Unit], memory: int | None, progress: Progress
-    ) -> Iterator[tuple[Unit, Outcome]]:
+    def __call__(self, units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Outcome]]:
         threads = None
         if self._workers:  # they share this machine
             threads = max(1, torch.get_num_threads() // self._workers)
@@ -81,9 +79,7 @@ class Cluster:
             client.register_plugin(supplies)
             stack.callback(client.unregister_worker_plugin, supplies.name)
             # The scheduler runs the unit of a worker that dies again on another.
-            futures = {
-                client.submit(_attempt, unit, supplies.name, memory, pure=False): unit for unit in units
-            }
+            futures = {client.submit(_attempt, unit, supplies.name, memory, pure=False): unit for unit in units}
             for done, future in enumerate(as_completed(list(futures)), start=1):
                 unit = futures.pop(future)
                 try:
@@ -109,9 +105,7 @@ class Cluster:
             client = stack.enter_context(Client(self._scheduler, timeout=CONNECT_SECONDS))
             client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except ValueError as error:
-            raise InputError(
-                f"{self._scheduler!r} is not a scheduler address such as tcp://host:8786"
-            ) from error
+            raise InputError(f"{self._scheduler!r} is not a scheduler address such as tcp://host:8786") from error
         except OSError as error:
             raise UnavailableError(
                 f"no Dask cluster with a worker answers at {self._scheduler} ({summary(error)})"

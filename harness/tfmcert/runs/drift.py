@@ -15,31 +15,17 @@ SAME_CONTEXT = ("rows", "queries", "seed")
 def check_drift(drift: Drift, baseline: list[Record], current: list[Record]) -> Iterator[Check]:
     """The records are in order of context, and all are decided."""
     if len(baseline) != len(current):
-        yield Check(
-            "baseline", False, f"the baseline has {len(baseline)} contexts and this run has {len(current)}"
-        )
+        yield Check("baseline", False, f"the baseline has {len(baseline)} contexts and this run has {len(current)}")
         return
     for old, new in zip(baseline, current, strict=True):
         if cause := _incomparable(_inputs(old), _inputs(new)):
-            yield Check(
-                "baseline", False, f"context {new.context} cannot be compared with the baseline's: {cause}"
-            )
+            yield Check("baseline", False, f"context {new.context} cannot be compared with the baseline's: {cause}")
             return
     before, after = [_result(record) for record in baseline], [_result(record) for record in current]
-    moves = [
-        (old.verdict, new.verdict)
-        for old, new in zip(before, after, strict=True)
-        if old.verdict != new.verdict
-    ]
-    moved = (
-        f"moved from {moves[0][0]} to {moves[0][1]} in {len(moves)} of {len(after)} contexts"
-        if moves
-        else "held"
-    )
+    moves = [(old.verdict, new.verdict) for old, new in zip(before, after, strict=True) if old.verdict != new.verdict]
+    moved = f"moved from {moves[0][0]} to {moves[0][1]} in {len(moves)} of {len(after)} contexts" if moves else "held"
     yield Check("verdict drift", not moves, f"the verdict {moved}")
-    yield from (
-        _summary_drift(drift, before, after) if drift.summary_only else _operator_drift(drift, before, after)
-    )
+    yield from (_summary_drift(drift, before, after) if drift.summary_only else _operator_drift(drift, before, after))
 
 
 def _inputs(record: Record) -> Inputs:
@@ -86,12 +72,10 @@ def _distance(name: str, old: Result, new: Result) -> float:
     if name == "predictions":
         return float(change.max())
     # A map with no curvature has only rounding in its place, which differs entirely from run to run.
-    allowance = (
-        (old.figures.get("floor") or 0.0) if name == "curvature" and old.verdict == "none-found" else 0.0
-    )
+    allowance = (old.figures.get("floor") or 0.0) if name == "curvature" and old.verdict == "none-found" else 0.0
     size = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
     if old.engine == "black-box":  # a contrast can be near zero by chance, so the queries share one scale
-        change, size = np.linalg.norm(change, keepdims=True), np.linalg.norm(size, keepdims=True)
+        change, size = np.linalg.norm(change), np.linalg.norm(size)
         if name == "curvature" and old.verdict != "joint":
             allowance = (old.figures.get("floor") or 0.0) * np.sqrt(first.size)
     return float((np.maximum(change - allowance, 0.0) / np.where(size == 0, 1.0, size)).max())
@@ -142,9 +126,5 @@ def _describe(inputs: Inputs) -> dict[str, str]:
         **{f"package {name}": version for name, version in inputs.packages.items()},
         "data": inputs.context_digest[:10],
         "platform": inputs.platform,
-        **{
-            name: str(inputs.options[name])
-            for name in ("method", "engine", "device")
-            if name in inputs.options
-        },
+        **{name: str(inputs.options[name]) for name in ("method", "engine", "device") if name in inputs.options},
     }

@@ -40,9 +40,7 @@ class SettingOutcome:
 
     @property
     def weights(self) -> str:
-        return next(
-            (record.inputs.weights.description for record in self.records if record.inputs), "not loaded"
-        )
+        return next((record.inputs.weights.description for record in self.records if record.inputs), "not loaded")
 
     def explain(self) -> str:
         """Which checks failed and by how much, and what differs between the runs."""
@@ -89,9 +87,7 @@ def _gate_setting(part: SettingRun, baselines: Baselines | None) -> SettingOutco
         stored = baselines.get((setting.drift.against or setting.model, setting.label), [])
         before = [record for record in stored if record]
         if not stored:
-            checks.append(
-                Check("baseline", False, "the baseline has no such setting; add it with --update-baseline")
-            )
+            checks.append(Check("baseline", False, "the baseline has no such setting; add it with --update-baseline"))
         elif flaws := list(_faults(stored)):
             checks += [Check("baseline", False, f"in the baseline, {flaw}") for flaw in flaws]
         elif not faults:
@@ -127,11 +123,7 @@ def _fault(record: Record | None) -> str | None:
     if not result.figures or result.fingerprint is None:
         return "has no figures"
     rows = [row for table in result.fingerprint.model_dump().values() for row in table]
-    return (
-        "has NaN in its fingerprint"
-        if any(v is None or not isfinite(v) for row in rows for v in row)
-        else None
-    )
+    return "has NaN in its fingerprint" if any(v is None or not isfinite(v) for row in rows for v in row) else None
 
 
 def read_baseline(path: Path) -> Baselines:
@@ -155,9 +147,7 @@ def write_baseline(outcome: GateOutcome, path: Path) -> None:
     if path.exists():
         storage.read(path, Baseline)  # never overwrite a newer format, or a file that is something else
     records = [
-        record.model_copy(
-            update={"result": result.model_copy(update={"details": {}}), "seconds": 0.0, "threads": None}
-        )
+        record.model_copy(update={"result": result.model_copy(update={"details": {}}), "seconds": 0.0, "threads": None})
         for setting in outcome.settings
         for record, result in zip(setting.records, results_of(setting.records), strict=True)
     ]

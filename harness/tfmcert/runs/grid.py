@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from tfmcert.data.sources import canonical as canonical_table
-from tfmcert.data.sources import is_named
+from tfmcert.data.sources import is_named, known_name
 from tfmcert.errors import InputError, unknown
 from tfmcert.models import registry
 from tfmcert.models.weights import is_keyword
@@ -74,9 +73,7 @@ def expand(grid: Grid, folder: Path) -> list[Setting]:
         for name, count in Counter(names).items():
             if count > 1:
                 raise InputError(f"the {kind} {name!r} is listed twice; tables can be told apart with `name`")
-    scopes = [
-        (_among("model", o.model, models), _among("dataset", o.dataset, labels), o) for o in grid.overrides
-    ]
+    scopes = [(_among("model", o.model, models), _among("dataset", o.dataset, labels), o) for o in grid.overrides]
 
     settings = []
     for model in models:
@@ -101,7 +98,8 @@ def weights_from(given: str, folder: Path) -> str:
 def table_fields(given: str, target: str | None, folder: Path, name: str | None = None) -> dict[str, Any]:
     path = folder / Path(given).expanduser()
     if is_named(given) or not (path.is_file() or path.suffix):
-        return {"data": canonical_table(given), "target": target, "label": name or canonical_table(given)}
+        table = known_name(given)
+        return {"data": table, "target": target, "label": name or table}
     return {"data": str(path.absolute()), "target": target, "label": name or path.name}
 
 
@@ -112,7 +110,7 @@ def _among(kind: str, given: str | None, names: list[str]) -> str | None:
     for name in names:
         if name.lower() == given.lower():
             return name
-    raise unknown(f"{kind} in an override:", given, names)
+    raise unknown(f"{kind} in an override", given, names)
 
 
 def _merged(layers: list[Shared]) -> dict[str, Any]:

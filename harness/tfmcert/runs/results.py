@@ -43,9 +43,7 @@ class Request:
     with_fingerprint: bool = True
 
 
-def measure(
-    subject: Subject, setting: Setting, context: Context, request: Request
-) -> tuple[Result, Array | None]:
+def measure(subject: Subject, setting: Setting, context: Context, request: Request) -> tuple[Result, Array | None]:
     """The result, and the exact Hessians if there are any."""
     if isinstance(subject, Imported) or setting.method == "black-box":
         return _black_box(subject, setting, context, request), None
@@ -79,9 +77,7 @@ def measure_map(
         engine=found.engine or found.method,
         precision=precision,
         figures=_measured(found),
-        fingerprint=Operators(**asdict(fingerprint(g, y, found.hessians)))
-        if request.with_fingerprint
-        else None,
+        fingerprint=Operators(**asdict(fingerprint(g, y, found.hessians))) if request.with_fingerprint else None,
         details=_details(found, y),
     )
     extra: dict[str, Any] = {"products": found.products}
@@ -164,8 +160,4 @@ def measure_refitter(fit: Refitter, y: Any, options: Options, request: Request) 
 
 
 def _witness(found: EstimatorCertification) -> dict[str, Any]:
-    return (
-        {"witness": asdict(found.witness) | {"labels": found.witness.labels.tolist()}}
-        if found.witness
-        else {}
-    )
+    return {"witness": asdict(found.witness) | {"labels": found.witness.labels.tolist()}} if found.witness else {}

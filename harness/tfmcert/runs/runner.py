@@ -47,9 +47,7 @@ def run(
     """Only this process writes, so workers need no access to `folder`."""
     with _exclusively(folder, say):
         if (folder / storage.MANIFEST).exists():
-            storage.read(
-                folder / storage.MANIFEST, Manifest
-            )  # refuses a newer format, or another tool's file
+            storage.read(folder / storage.MANIFEST, Manifest)  # refuses a newer format, or another tool's file
         writer = _Writer(folder, settings, say)
         units = list(_units(settings, writer))
         for unit, outcome in executor(units, memory, progress) if units else ():

@@ -41,30 +41,30 @@ class Thresholds(Strict):
 
     verdict: Literal["joint", "nonlinear"] | None = None
     """`joint`: A_T and X_sep are nonzero in every context. `nonlinear`: at least A_T is."""
-    min_a_t_share: float | None = Field(None, ge=0, le=1)
-    min_x_sep_share: float | None = Field(None, ge=0, le=1)
-    min_x_sep_lower: float | None = Field(None, ge=0)
-    min_attention_drop: float | None = Field(None, le=1)
+    min_a_t_share: float | None = Field(default=None, ge=0, le=1)
+    min_x_sep_share: float | None = Field(default=None, ge=0, le=1)
+    min_x_sep_lower: float | None = Field(default=None, ge=0)
+    min_attention_drop: float | None = Field(default=None, le=1)
     """The fall of X_sep."""
-    min_effect: float | None = Field(None, ge=0)
-    max_nmse: float | None = Field(None, ge=0)
-    max_nmse_over_ridge: float | None = Field(None, ge=0)
+    min_effect: float | None = Field(default=None, ge=0)
+    max_nmse: float | None = Field(default=None, ge=0)
+    max_nmse_over_ridge: float | None = Field(default=None, ge=0)
     validation: bool = False
 
 
 class Drift(Strict):
     """How far a run may lie from its baseline."""
 
-    predictions: float = Field(1e-3, ge=0)
+    predictions: float = Field(default=1e-3, ge=0)
     """In standard deviations of the labels."""
-    sensitivities: float = Field(2e-3, ge=0)
+    sensitivities: float = Field(default=2e-3, ge=0)
     """Relative, as is `curvature`."""
-    curvature: float = Field(2e-3, ge=0)
+    curvature: float = Field(default=2e-3, ge=0)
     summary_only: bool = False
     """Compare the verdict, the shares and NMSE, and not the operators."""
-    share: float = Field(0.1, ge=0)
+    share: float = Field(default=0.1, ge=0)
     """Absolute, in either direction."""
-    nmse: float = Field(0.1, ge=0)
+    nmse: float = Field(default=0.1, ge=0)
     """Relative, and only for a rise."""
     against: str | None = None
     """The baseline's model to compare with, when it has another name."""
@@ -74,14 +74,14 @@ class Options(Strict):
     """Everything but the model and the table that decides a measurement's result."""
 
     weights: str = "pretrained"
-    rows: int = Field(256, ge=5, le=MAX_ROWS)
-    queries: int = Field(4, ge=1, le=MAX_QUERIES)
-    seed: int = Field(0, ge=0)
+    rows: int = Field(default=256, ge=5, le=MAX_ROWS)
+    queries: int = Field(default=4, ge=1, le=MAX_QUERIES)
+    seed: int = Field(default=0, ge=0)
     method: Literal["exact", "sketch", "black-box"] = "exact"
     engine: Literal["auto", "one-pass", "columns"] = "auto"
-    products: int = Field(32, ge=8)
-    stop_above: float | None = Field(None, ge=0)
-    budget: int = Field(40, ge=24, le=10_000)
+    products: int = Field(default=32, ge=8)
+    stop_above: float | None = Field(default=None, ge=0)
+    budget: int = Field(default=40, ge=24, le=10_000)
     """Fits of a black-box estimator in all, with those for its accuracy and its fingerprint."""
     measurements: tuple[Measurement, ...] = ()
     device: str = "cpu"
@@ -97,7 +97,7 @@ class Setting(Options):
     target: str | None = None
     label: str
     """What the table is called in records and baselines."""
-    contexts: int = Field(3, ge=1, le=MAX_CONTEXTS)
+    contexts: int = Field(default=3, ge=1, le=MAX_CONTEXTS)
     thresholds: Thresholds = Thresholds()
     drift: Drift = Drift()
 

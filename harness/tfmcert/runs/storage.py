@@ -35,9 +35,7 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise UnavailableError(
-            f"cannot write {path}: {error.strerror}; what was finished before is kept"
-        ) from error
+        raise UnavailableError(f"cannot write {path}: {error.strerror}; what was finished before is kept") from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,9 +53,7 @@ def append_text(path: Path, text: str) -> None:
 def to_json(document: Document) -> str:
     """Indented, with each list of numbers on one line, so that it reads and diffs well."""
     text = document.model_dump_json(indent=2)
-    return (
-        re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda row: "[" + " ".join(row[0][1:-1].split()) + "]", text) + "\n"
-    )
+    return re.sub(r"\[\n[-+\d\s.,enul]+\]", lambda row: "[" + " ".join(row[0][1:-1].split()) + "]", text) + "\n"
 
 
 def read(path: Path, kind: type[D]) -> D:

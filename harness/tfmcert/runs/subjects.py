@@ -24,16 +24,12 @@ class Imported:
     """An estimator, its class, or a function that makes one."""
 
     def __init__(self, name: str) -> None:
-        if (
-            str(Path.cwd()) not in sys.path
-        ):  # as for `python -m`, so that a repository's own modules are found
+        if str(Path.cwd()) not in sys.path:  # as for `python -m`, so that a repository's own modules are found
             sys.path.append(str(Path.cwd()))
         try:
             self.estimator = pkgutil.resolve_name(name)
         except Exception as error:
-            raise InputError(
-                f"cannot import {name} ({summary(error)}); write it as package.module:Name"
-            ) from error
+            raise InputError(f"cannot import {name} ({summary(error)}); write it as package.module:Name") from error
         self.module = name.partition(":")[0]
         self.is_classifier = is_classifier(private_copy(self.estimator))
 
@@ -42,11 +38,7 @@ Subject = Model | Imported
 
 
 def load_subject(setting: Setting) -> Subject:
-    return (
-        Imported(setting.model)
-        if ":" in setting.model
-        else Model(setting.model, setting.weights, setting.device)
-    )
+    return Imported(setting.model) if ":" in setting.model else Model(setting.model, setting.weights, setting.device)
 
 
 def weights_of(subject: Subject) -> Weights:
@@ -92,9 +84,5 @@ def _source_digest(top_level: str) -> str | None:
 def platform_of(device: str) -> str:
     import torch
 
-    chip = (
-        torch.cuda.get_device_name(device)
-        if device.startswith("cuda")
-        else torch.backends.cpu.get_cpu_capability()
-    )
+    chip = torch.cuda.get_device_name(device) if device.startswith("cuda") else torch.backends.cpu.get_cpu_capability()
     return f"{platform.system()} {platform.machine()} {chip}, Python {'.'.join(platform.python_version_tuple()[:2])}"

@@ -46,9 +46,7 @@ def _train_and_save(model: str, out: Path, seed: int, steps: int | None) -> None
                 flush=True,
             )
 
-    architecture.save(
-        train(architecture, recipe, seed, report), "miniature", out / architecture.checkpoint_name
-    )
+    architecture.save(train(architecture, recipe, seed, report), "miniature", out / architecture.checkpoint_name)
 
 
 if __name__ == "__main__":

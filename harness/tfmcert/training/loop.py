@@ -20,9 +20,7 @@ CELLS_PER_STEP = 15_000
 """Rows times (features + 8), summed over the batch. It keeps the cost of a step even."""
 
 
-def train(
-    architecture: Architecture, recipe: Recipe, seed: int, on_step: Callable[[float], None]
-) -> torch.nn.Module:
+def train(architecture: Architecture, recipe: Recipe, seed: int, on_step: Callable[[float], None]) -> torch.nn.Module:
     """Minimize the squared error of the readout. `on_step` receives each step's loss."""
     network = random_copy(architecture, "miniature", seed, unit_gains=True).train()
     learned = [parameter for parameter in network.parameters() if parameter.requires_grad]

@@ -43,9 +43,7 @@ class Buffers:
     def _take(self, size: int) -> NDArray[np.uint8]:
         with self._lock:
             fitting = [
-                (len(block), -index)
-                for index, block in enumerate(self._free)
-                if size <= len(block) <= 1.25 * size
+                (len(block), -index) for index, block in enumerate(self._free) if size <= len(block) <= 1.25 * size
             ]
             if fitting:
                 return self._free.pop(-min(fitting)[1])

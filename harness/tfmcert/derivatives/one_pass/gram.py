@@ -18,9 +18,7 @@ class Gram:
         self._half = like.new_zeros(queries, directions, directions)
         self._rows = ROWS if like.is_cpu else 64 * ROWS
         edges = [*range(0, directions, max(STRIP, directions // 8)), directions]
-        self._strips = [
-            (low, high, like.new_zeros(queries * (high - low), high)) for low, high in pairwise(edges)
-        ]
+        self._strips = [(low, high, like.new_zeros(queries * (high - low), high)) for low, high in pairwise(edges)]
 
     def add_cross(self, sources: torch.Tensor, tangent: torch.Tensor) -> None:
         """H[q] += Z' J + J' Z, for Z = sources[q] and J = tangent of the same shape."""

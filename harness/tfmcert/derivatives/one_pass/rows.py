@@ -32,9 +32,7 @@ class Tokens:
         return self._memory.index_select(0, self._rows[tile].flatten()).view(self._shape)
 
 
-def copy_rows(
-    workers: Workers, out: torch.Tensor, to: torch.Tensor, source: torch.Tensor, of: torch.Tensor
-) -> None:
+def copy_rows(workers: Workers, out: torch.Tensor, to: torch.Tensor, source: torch.Tensor, of: torch.Tensor) -> None:
     """out[to] = source[of]."""
 
     def copy(tile: slice, _: object) -> None:

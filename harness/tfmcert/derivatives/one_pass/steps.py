@@ -29,16 +29,12 @@ class Place:
     def of(cls, tensor: torch.Tensor) -> "Place":
         storage = tensor.untyped_storage()
         capacity = storage.nbytes() // tensor.element_size()
-        return cls(
-            storage.data_ptr(), capacity, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        )
+        return cls(storage.data_ptr(), capacity, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def within(self, mirror: torch.Tensor) -> torch.Tensor:
         """This tensor's part of a contiguous (capacity, width) mirror of its storage."""
         width = mirror.shape[1]
-        return mirror.as_strided(
-            (*self.shape, width), (*(s * width for s in self.strides), 1), self.offset * width
-        )
+        return mirror.as_strided((*self.shape, width), (*(s * width for s in self.strides), 1), self.offset * width)
 
 
 @dataclass

@@ -39,9 +39,7 @@ def sweep(tape: Tape, columns: torch.Tensor, by_site: bool, progress: Progress) 
 
 def with_last_uses(tape: Tape) -> Iterator[tuple[Step, list[int]]]:
     """Each step, with the storages that no later one touches."""
-    last = {
-        place.storage: index for index, step in enumerate(tape.steps) for place in (*step.inputs, step.output)
-    }
+    last = {place.storage: index for index, step in enumerate(tape.steps) for place in (*step.inputs, step.output)}
     finished = defaultdict(list)
     for storage, index in last.items():
         finished[index].append(storage)

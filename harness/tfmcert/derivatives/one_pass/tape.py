@@ -50,9 +50,7 @@ class _Recorder(TorchDispatchMode):
         is_tracked = isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
         return is_tracked and value.numel() > 0 and _address(value) in self._dependent
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._inside_layer or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
@@ -64,14 +62,10 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if operands:
             function = rules.out_of_place(func) if in_place else func
-            rule = rules.choose(
-                function, [isinstance(a, Operand) and bool(a.place) for a in operands[0]], kwargs
-            )
+            rule = rules.choose(function, [isinstance(a, Operand) and bool(a.place) for a in operands[0]], kwargs)
             several = not isinstance(result, torch.Tensor)
             for index, output in enumerate(tree_leaves(result)):
-                self._add(
-                    _selecting(function, index) if several else function, *operands, rule, output, in_place
-                )
+                self._add(_selecting(function, index) if several else function, *operands, rule, output, in_place)
         return result
 
     def as_one_step(self, function: Callable[..., torch.Tensor], rule: Rule, *args: Any) -> torch.Tensor:
@@ -85,9 +79,7 @@ class _Recorder(TorchDispatchMode):
         finally:
             self._inside_layer = False
 
-    def _operands(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def remember(tensor: torch.Tensor) -> Operand:
             operand = Operand(tensor.detach(), Place.of(tensor) if self.depends_on_labels(tensor) else None)
             self._readers[_address(tensor)].append(operand)
@@ -117,9 +109,7 @@ class _Recorder(TorchDispatchMode):
         is_alias = not in_place and _address(output) in self._dependent
         if is_alias or not output.is_floating_point():
             return
-        step = Step(
-            function, args, kwargs, rule, Place.of(output), in_place, self.locator.site(rule.kind or "")
-        )
+        step = Step(function, args, kwargs, rule, Place.of(output), in_place, self.locator.site(rule.kind or ""))
         self.steps.append(step)
         self._dependent[_address(output)] = output.untyped_storage()
         self.roundoff = max(self.roundoff, torch.finfo(output.dtype).eps)
@@ -148,9 +138,7 @@ class _WholeLayers(EagerAttention):
         if func in (F.layer_norm, F.rms_norm):
             arguments = rules.normalization.arguments(*args, **(kwargs or {}), centre=func is F.layer_norm)
             if not any(map(self._recorder.depends_on_labels, arguments[1:])):
-                return self._recorder.as_one_step(
-                    rules.normalization.normalize, rules.NORMALIZATION, *arguments
-                )
+                return self._recorder.as_one_step(rules.normalization.normalize, rules.NORMALIZATION, *arguments)
         return super().__torch_function__(func, types, args, kwargs)
 
     def attend(
@@ -163,9 +151,7 @@ class _WholeLayers(EagerAttention):
     ) -> torch.Tensor:
         if self._recorder.depends_on_labels(mask):
             return super().attend(query, key, value, mask, scale)
-        return self._recorder.as_one_step(
-            rules.attention.attend, rules.ATTENTION, query, key, value, mask, scale
-        )
+        return self._recorder.as_one_step(rules.attention.attend, rules.ATTENTION, query, key, value, mask, scale)
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -30,11 +30,7 @@ def choose(op: Any, dependent: list[bool], kwargs: dict[str, Any]) -> Rule:
         return Rule(linear.apply_product)
     if name in ("sum", "mean") and len(dependent) > 1:
         return Rule(linear.apply_reduction)
-    if (
-        name in LINEAR_POINTWISE
-        or (name == "mul" and sum(dependent) == 1)
-        or (name == "div" and not dependent[1])
-    ):
+    if name in LINEAR_POINTWISE or (name == "mul" and sum(dependent) == 1) or (name == "div" and not dependent[1]):
         return Rule(pointwise.apply)
     if torch.Tag.nondeterministic_seeded in op.tags:
         return Rule(_refuse_randomness)

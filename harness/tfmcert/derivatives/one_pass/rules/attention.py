@@ -55,12 +55,8 @@ def apply(call: Call) -> None:
         dq, dk, dv = (tensor if tensor is None else tensor[group] for tensor in tangents)
         dq = dq if dq is None else dq[..., span, :, :]
         dq, dk, dv = (t if t is None else call.workers.buffers.packed(t).flatten(0, -4) for t in (dq, dk, dv))
-        P = attention_weights(
-            q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale
-        )
-        centred = k - k.mean(
-            1, keepdim=True
-        )  # softmax ignores what all keys share, which would only cost digits
+        P = attention_weights(q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale)
+        centred = k - k.mean(1, keepdim=True)  # softmax ignores what all keys share, which would only cost digits
         heads = Heads(q[:, span], centred, v, dq, dk, dv, scale, P, adjoint[:, span], call.workers)
         if dq is None and dk is None:
             result = through_values(heads)

@@ -17,9 +17,7 @@ def apply(call: Call) -> None:
     largest = max(tensor.numel() for tensor in (output, *inputs))
     chunks = call.workers.slices(call.out.shape[-1], max(1, largest // 16))
 
-    def along_tangents(
-        pullbacks: tuple[torch.Tensor, ...], targets: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def along_tangents(pullbacks: tuple[torch.Tensor, ...], targets: list[torch.Tensor]) -> list[torch.Tensor]:
         """The gradient of sum(pullback * tangent) with respect to each target, for every direction."""
         results = [call.out.new_zeros(*target.shape, call.out.shape[-1]) for target in targets]
         live = [(p, dual.tangent) for p, dual in zip(pullbacks, duals, strict=True) if p.requires_grad]

@@ -78,9 +78,7 @@ def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
             _add_product(S, h.scaled_k[:, None], h.dq[:, i])
         S -= P @ S
         out[:, i] += h.product(P * h.v.mT[:, None], S)
-        for adjoint, W, query in zip(
-            h.adjoint[:, i].unbind(2), h.W[:, i].unbind(2), range(gram.queries), strict=True
-        ):
+        for adjoint, W, query in zip(h.adjoint[:, i].unbind(2), h.W[:, i].unbind(2), range(gram.queries), strict=True):
             sources = h.product(adjoint, values_by_feature).view(S.shape).mul_(P.mT)
             gram.add_cross_for(query, sources.addcmul_(W[..., None], S, value=0.5), S)
     if h.dq is not None:

@@ -18,9 +18,7 @@ def apply(call: Call) -> None:
     ]
     moved, unmoved = (call.apply(values, _zeros) for values in (numbers, [_zeros(n) for n in numbers]))
     out, out_rows = as_rows(call.out)
-    origins = torch.zeros(
-        len(out), dtype=torch.long, device=out.device
-    )  # by row of `out`; zero is a constant
+    origins = torch.zeros(len(out), dtype=torch.long, device=out.device)  # by row of `out`; zero is a constant
     origins[out_rows] = torch.where(unmoved == 0, moved, 0).long().flatten()
 
     out.index_fill_(0, (origins == 0).nonzero()[:, 0], 0.0)

@@ -16,7 +16,7 @@ def apply(call: Call) -> None:
     slopes, curvatures = _partials(call)
     tangents = [layout.tangent(dual.tangent) for dual in call.duals]
     factors = [None if (slope == 1).all() else layout.values(slope)[..., None] for slope in slopes]
-    weights = {pair: layout.values(call.adjoint * second) for pair, second in curvatures.items()}
+    weights = {pair: layout.values(curvature) for pair, curvature in curvatures.items()}
     out = layout.tangent(call.out)[:]
 
     def work(tile: slice, gram: Gram) -> None:
@@ -41,9 +41,7 @@ class _Layout:
     @classmethod
     def of(cls, out: torch.Tensor) -> "_Layout":
         shape = tuple(out.shape[:-1])
-        return cls(
-            shape, tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -out.stride(axis))))
-        )
+        return cls(shape, tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -out.stride()[axis]))))
 
     @property
     def width(self) -> int:
@@ -64,7 +62,7 @@ class _Layout:
 
 
 def _partials(call: Call) -> tuple[list[torch.Tensor], dict[tuple[int, int], torch.Tensor]]:
-    """First derivatives by input, and the second derivatives that are not zero by pair of inputs."""
+    """First derivatives by input, and by pair of inputs the adjoint times each nonzero second derivative."""
     inputs = [dual.value.expand(call.out.shape[:-1]).detach().requires_grad_() for dual in call.duals]
     output = call.apply(inputs)
     slopes = _gradients(output, inputs)
@@ -72,7 +70,9 @@ def _partials(call: Call) -> tuple[list[torch.Tensor], dict[tuple[int, int], tor
     if call.adjoint is not None:
         seconds = [_gradients(slope, inputs) for slope in slopes]
         pairs = combinations_with_replacement(range(len(inputs)), 2)
-        curvatures = {(i, j): seconds[i][j].detach().to(call.out) for i, j in pairs if seconds[i][j].any()}
+        curvatures = {
+            (i, j): call.adjoint * seconds[i][j].detach().to(call.out) for i, j in pairs if seconds[i][j].any()
+        }
     return [slope.detach().to(call.out) for slope in slopes], curvatures
 
 
@@ -88,11 +88,7 @@ def _combine(out: torch.Tensor, tangents: list[torch.Tensor], factors: list[torc
     (first, factor), *rest = terms
     total = first.expand_as(out) if factor is None else torch.mul(first, factor, out=out)
     for tangent, factor in rest:
-        total = (
-            torch.add(total, tangent, out=out)
-            if factor is None
-            else torch.addcmul(total, tangent, factor, out=out)
-        )
+        total = torch.add(total, tangent, out=out) if factor is None else torch.addcmul(total, tangent, factor, out=out)
     if total is not out:
         out.copy_(total)
 

@@ -1,0 +1,1 @@
+"""The lemmas as properties: `pytest --pyargs tfmcert_suites.lemmas`."""

@@ -1,0 +1,1 @@
+"""One case per model and table: `pytest --pyargs tfmcert_suites.models`."""

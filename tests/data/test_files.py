@@ -1,0 +1,102 @@
+import gzip
+from io import StringIO
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfmcert
+from tfmcert.data import files
+from tfmcert.data.features import encode_features
+from tfmcert.data.sources import load_table
+
+CLEAN = """size,colour,sold,price
+1.5,red,2024-01-13,1200.5
+,blue,2024-02-01,980.25
+-0.25,"dark, red",2024-03-30,15
+12,,2024-12-02,7.125
+"""
+FRAME = pd.read_csv(StringIO(CLEAN), parse_dates=["sold"])
+FEATURES = [[1.5, 2, 0], [np.nan, 0, 19], [-0.25, 1, 77], [12, np.nan, 324]]
+
+VARIANTS = {
+    "clean": CLEAN,
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "thousands": CLEAN.replace("1200.5", '"1,200.5"'),
+    "currency": CLEAN.replace("980.25", "$980.25"),
+    "title and blank rows": "Sales, 2024\n\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "padded title and a trailing separator": "Sales,,,,\n" + CLEAN.replace("\n", ",\n"),
+    "missing markers": CLEAN.replace("\n,blue", "\n?,blue").replace("12,,", "12,NA,"),
+    "spaces": CLEAN.replace(",", " , ").replace("dark ,  red", "dark, red"),
+    "day first": FRAME.to_csv(index=False, date_format="%d.%m.%Y"),
+    "month first": FRAME.to_csv(index=False, date_format="%m/%d/%Y"),
+    "upper-case header": CLEAN.replace("price", "PRICE"),
+}
+
+
+def assert_read_right(path):
+    table = load_table(str(path), "price")
+    assert table.labels.tolist() == [1200.5, 980.25, 15, 7.125]
+    np.testing.assert_array_equal(encode_features(table.features, table.features)[0], FEATURES)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_text_variants(tmp_path, name):
+    (tmp_path / "t.csv").write_text(VARIANTS[name], newline="")
+    assert_read_right(tmp_path / "t.csv")
+
+
+def test_other_containers(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    FRAME.to_parquet(tmp_path / "t.parquet")
+    FRAME.to_excel(tmp_path / "T.XLSX", index=False, startrow=2, startcol=1, engine="openpyxl")
+    for path in tmp_path.iterdir():
+        assert_read_right(path)
+
+
+def test_row_names_are_left_out_with_a_warning(tmp_path):
+    FRAME.to_csv(tmp_path / "t.csv")
+    with pytest.warns(tfmcert.TfmcertWarning, match="row names"):
+        assert_read_right(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"a,b\n", "no rows"),
+        (b"a\n1\n2\n", "no columns|at least one feature"),
+        (b"1.5,2\n3,4\n", "add a header"),
+        (b"a,b\n1,5\n2,5\n", "constant"),
+        (b"a,b\n1,5\n2,\n3,6\n", "missing or not finite in 1 of 3 rows, first in row 2"),
+        (b"a,b\n1,5\n2,inf\n", "not finite"),
+        (b"a,b\n1,low\n2,high\n", "not numeric: row 1 holds 'low'"),
+        (b"a,b\n" + b"1,2\n3,4\n" * 9 + b"l0,5\n", "line 20 is not numeric: 'l0'"),
+        (b"a;b\n1,234;1\n2,500;2\n", "decimal or thousands"),
+        (b"a;b\n1,5;1.5\n2;2\n", "mixes decimal"),
+        (b"a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),
+        (b"a,b\n1,2\n3,4,5\n6,7\n", "line 3 .* under no column name"),
+        ("größe,b\n1,2\n".encode("latin-1"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(tfmcert.InputError, match=cause):
+        load_table(str(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.xlsx", "t.csv.gz"])
+def test_a_damaged_container_is_refused(tmp_path, name):
+    (tmp_path / name).write_text(CLEAN)
+    with pytest.raises(tfmcert.InputError, match="cannot read"):
+        load_table(tmp_path / name)
+
+
+def test_the_size_limit_covers_decompressed_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode() * 100))
+    with pytest.raises(tfmcert.InputError, match="is over"):
+        load_table(tmp_path / "t.csv.gz")

@@ -1,0 +1,156 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import tfmcert
+from tfmcert.data.sources import load_table
+from tfmcert.models.weights import resolve
+from tfmcert.runs import runner, storage
+from tfmcert.runs.grid import read_grid
+from tfmcert.runs.unit import context_for
+
+
+def records(folder):
+    return {path.name: json.loads(path.read_text()) for path in sorted((folder / "records").glob("*.json"))}
+
+
+def without_timing(folder):
+    return {name: {**record, "seconds": 0} for name, record in records(folder).items()}
+
+
+def test_a_record_holds_its_provenance_and_its_hessians(cli, grid, tmp_path):
+    path = grid("save_hessians = true", contexts=1, measurements=["attention", "sources", "validation", "first-order"])
+    assert cli("run", path, "--out", tmp_path / "out").code == 0
+    (record,) = records(tmp_path / "out").values()
+    assert record["format"] == 1
+    assert record["inputs"]["weights"]["sha256"] == resolve("tabdpt-v1.2", "miniature").sha256
+    assert {"tabdpt", "torch", "tfmcert"} <= record["inputs"]["packages"].keys()
+    result = record["result"]
+    assert (result["engine"], result["precision"], result["figures"]["validation_passed"]) == ("one-pass", "float32", 1)
+    assert {"attention_x_sep_drop", "ls", "nmse"} <= result["figures"].keys()
+    assert sum(source["share"] for source in result["details"]["sources"]) == pytest.approx(1, abs=1e-3)
+    (saved,) = (tmp_path / "out" / "hessians").iterdir()
+    labels = context_for(load_table("diabetes"), read_grid(path)[0], 0).y
+    assert tfmcert.certificates(np.load(saved), labels).x_sep.mean() == pytest.approx(
+        result["figures"]["x_sep"], rel=1e-4
+    )
+
+
+def test_a_rerun_reuses_only_what_is_unchanged(cli, grid, tmp_path):
+    def run(extra="", **changes):
+        return cli(
+            "run", grid(extra, weights="w.safetensors", datasets=["t.csv"], **changes), "--out", tmp_path / "out"
+        ).out
+
+    table = load_table("diabetes")
+    table.features.assign(y=table.labels).to_csv(tmp_path / "t.csv", index=False)
+    shutil.copy(resolve("tabdpt-v1.2", "miniature").path, tmp_path / "w.safetensors")
+    assert "1 measured, 0 unchanged" in run(contexts=1)
+    assert "1 measured, 1 unchanged" in run("thresholds.max_nmse = 2")
+    next((tmp_path / "out" / "records").iterdir()).write_text('{"format": 1, "mod')
+    assert "1 measured, 1 unchanged" in run()
+    assert "1 measured, 0 unchanged" in run(contexts=1, seed=1)
+    untrained = resolve("tabdpt-v1.2", "untrained")
+    shutil.copy(untrained.path, tmp_path / "w.safetensors")
+    assert "1 measured, 0 unchanged" in run(contexts=1, seed=1)
+    table.features.assign(y=table.labels**2).to_csv(tmp_path / "t.csv", index=False)
+    assert "1 measured, 0 unchanged" in run(contexts=1, seed=1)
+
+
+def test_a_failing_setting_is_recorded_and_the_rest_go_on(cli, grid, tmp_path):
+    path = grid(models=["tabpfn-v2", "tabdpt-v1.2"], datasets=["absent.csv", "diabetes"], contexts=1)
+    result = cli("run", path, "--out", tmp_path / "out")
+    assert (result.code, result.out.split(": ")[1]) == (3, "1 measured, 0 unchanged, 0 undecided, 3 failed\n")
+    gated = cli("gate", tmp_path / "out")
+    assert gated.code == 1
+    assert "no such file" in gated.out
+    assert "has no miniature" in gated.out
+
+
+def test_a_full_disk_loses_only_the_unit_in_progress(cli, grid, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+
+    def full_at_the_second_record(descriptor):
+        if len(list(out.glob("records/*"))) > 1:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_at_the_second_record)
+        result = cli("run", grid(), "--out", out)
+    assert (result.code, len(list(out.glob("records/*")))) == (3, 1)
+    assert "No space left" in result.err
+    assert "context 1 has not been run" in cli("gate", out).out
+    assert "1 measured, 1 unchanged" in cli("run", grid(), "--out", out).out
+
+
+def test_an_interrupted_rerun_does_not_vouch_for_stale_records(cli, grid, tmp_path, monkeypatch):
+    cli("run", grid(), "--out", tmp_path / "out")
+    monkeypatch.setattr("tfmcert.runs.unit.measure", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert cli("run", grid(weights="untrained"), "--out", tmp_path / "out").code == 130
+    assert cli("gate", tmp_path / "out").code == 1
+
+
+def wait_for_a_record(folder, process):
+    while not list(folder.glob("records/*.json")):
+        assert process.poll() is None
+        time.sleep(0.02)
+
+
+def test_a_killed_run_resumes_and_two_runs_share_a_folder(grid, tmp_path):
+    path, out = grid(contexts=6), tmp_path / "out"
+    with subprocess.Popen([sys.executable, "-m", "tfmcert", "run", path, "--out", out]) as other:
+        wait_for_a_record(out, other)
+        other.send_signal(signal.SIGSTOP)
+        finished = len(records(out))
+        tally = runner.run(read_grid(path), out, say=lambda line: "waiting" in line and other.kill())
+    assert other.returncode == -signal.SIGKILL
+    assert (tally.reused, tally.measured) == (finished, 6 - finished)
+    assert all(storage.read_run(out)[0].records)
+
+
+def test_a_newer_format_is_refused_and_kept(cli, grid, tmp_path):
+    cli("run", grid(contexts=1), "--out", tmp_path / "out")
+    (path,) = (tmp_path / "out" / "records").iterdir()
+    path.write_text(newer := path.read_text().replace('"format": 1', '"format": 2'))
+    for result in (cli("run", grid(contexts=1), "--out", tmp_path / "out"), cli("gate", tmp_path / "out")):
+        assert result.code == 2
+        assert "has format 2" in result.err
+    assert path.read_text() == newer
+
+
+def test_a_cluster_with_a_worker_killed_gives_the_serial_records(cli, grid, tmp_path):
+    from distributed import Client, LocalCluster
+
+    checkpoint = shutil.copy(resolve("tabdpt-v1.2", "miniature").path, tmp_path / "w.safetensors")
+    path, out, killed = grid(contexts=8, weights="w.safetensors"), tmp_path / "cluster", []
+    cli("run", path, "--out", tmp_path / "serial")
+
+    def sabotage():
+        while not (busy := [worker for worker, tasks in client.processing().items() if tasks]):
+            time.sleep(0.02)
+        os.remove(checkpoint)  # noqa: PTH107 - the workers must be using their own copies
+        killed.append(client.run(os.getpid)[busy[0]])
+        os.kill(killed[0], signal.SIGKILL)
+
+    options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, memory_limit=0)
+    with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
+        threading.Thread(target=sabotage, daemon=True).start()
+        result = cli("run", path, "--out", out, "--scheduler", cluster.scheduler_address)
+    assert (result.code, len(killed)) == (0, 1), result.err
+    assert without_timing(out) == without_timing(tmp_path / "serial")
+
+
+def test_local_workers(cli, grid, tmp_path):
+    path = grid(models=["sklearn.linear_model:HuberRegressor"], method="black-box")
+    assert cli("run", path, "--workers 2 --out", tmp_path / "workers").code == 0
+    cli("run", path, "--out", tmp_path / "serial")
+    assert without_timing(tmp_path / "workers") == without_timing(tmp_path / "serial")
