@@ -19,13 +19,20 @@ class Tasks:
     """Free of noise, shape (tasks, queries)."""
 
 
-def draw_tasks(tasks: int, context: int, queries: int, width: int, generator: torch.Generator) -> Tasks:
-    """Smooth random functions of a few relevant features; some are skewed, saturating or contaminated."""
+def draw_tasks(
+    tasks: int, context: int, queries: int, width: int, generator: torch.Generator, *, gaussian: bool = False
+) -> Tasks:
+    """Smooth random functions of a few relevant features.
+
+    Unless `gaussian`, some tasks are skewed, saturating or contaminated by outliers.
+    """
     draw = _Draws(tasks, generator)
     X = _standardize(_features(draw, context + queries, width), context).clamp(-5, 5)
-    signal = _standardize(_output_warp(draw, _standardize(_smooth_function(draw, X), context)), context)
+    signal = _standardize(_smooth_function(draw, X), context)
+    if not gaussian:
+        signal = _standardize(_output_warp(draw, signal), context)
     noise = draw.normal(context) * 0.6 * draw.uniform(1) ** 1.5
-    outliers = (draw.uniform(context) < 0.05) & (draw.uniform(1) < 0.2)
+    outliers = (draw.uniform(context) < 0.05) & (draw.uniform(1) < (0.0 if gaussian else 0.2))
     noisy = signal[:, :context] + noise * (1 + 5 * outliers)
     mean, spread = noisy.mean(1, keepdim=True), noisy.std(1, keepdim=True, correction=0)
     return Tasks(X, (noisy - mean) / spread, ((signal[:, context:] - mean) / spread).clamp(-4, 4))

@@ -26,6 +26,8 @@ VARIANTS = {
     "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
     "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
     "thousands": CLEAN.replace("1200.5", '"1,200.5"'),
+    "accounting negatives": CLEAN.replace("-0.25", "(0.25)"),
+    "full-width digits": CLEAN.replace("1.5", "\uff11.\uff15"),
     "currency": CLEAN.replace("980.25", "$980.25"),
     "title and blank rows": "Sales, 2024\n\n" + CLEAN.replace("\n", "\n\n,,,\n"),
     "padded title and a trailing separator": "Sales,,,,\n" + CLEAN.replace("\n", ",\n"),
@@ -57,6 +59,12 @@ def test_other_containers(tmp_path):
         assert_read_right(path)
 
 
+def test_numbers_among_categories_are_reported(tmp_path):
+    (tmp_path / "t.csv").write_text("doors,y\n" + "2,1\n3,2\n4+,3\n" * 4)
+    with pytest.warns(tfmcert.TfmcertWarning, match="read as categories"):
+        assert load_table(tmp_path / "t.csv").features["doors"].nunique() == 3
+
+
 def test_row_names_are_left_out_with_a_warning(tmp_path):
     FRAME.to_csv(tmp_path / "t.csv")
     with pytest.warns(tfmcert.TfmcertWarning, match="row names"):
@@ -75,6 +83,8 @@ def test_row_names_are_left_out_with_a_warning(tmp_path):
         (b"a,b\n1,5\n2,inf\n", "not finite"),
         (b"a,b\n1,low\n2,high\n", "not numeric: row 1 holds 'low'"),
         (b"a,b\n" + b"1,2\n3,4\n" * 9 + b"l0,5\n", "line 20 is not numeric: 'l0'"),
+        (b"a,b\n1,2\n3,4\n#DIV/0!,5\n", "line 4 is not numeric"),
+        (b"a,b\n1,\x002\n", "NUL"),
         (b"a;b\n1,234;1\n2,500;2\n", "decimal or thousands"),
         (b"a;b\n1,5;1.5\n2;2\n", "mixes decimal"),
         (b"a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),

@@ -93,7 +93,7 @@ def test_the_sketch_is_unbiased_and_its_interval_covers():
     estimates = [sketch(corrections, H.__matmul__, 32, np.random.default_rng(seed)).estimate for seed in range(100)]
     errors = np.array([(e.x_sep / e.a_t) ** 2 for e in estimates]) - tfmcert.certificates(H, y).x_sep_share
     assert abs(errors.mean()) < 4 * errors.std() / 10
-    assert 0.85 <= np.mean(np.abs(errors) <= [COVERAGE_FACTOR * e.x_sep_share_error for e in estimates])
+    assert np.mean(np.abs(errors) <= [COVERAGE_FACTOR * e.x_sep_share_error for e in estimates]) >= 0.85
     assert np.median([e.x_sep_share_error for e in estimates]) < 2 * errors.std()
 
 

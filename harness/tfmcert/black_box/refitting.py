@@ -24,6 +24,7 @@ class Refitter:
         if self.is_classifier and not hasattr(self.estimator, "predict_proba"):
             raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
         self.fixed_parameters = _make_repeatable(self.estimator)
+        _keep_weights_loaded(self.estimator)
         self.fits = 0
         self._X, self._X_query = X, X_query
         self._seen: dict[bytes, Array] = {}
@@ -48,8 +49,6 @@ class Refitter:
             predictions = predict(self.estimator, copy.deepcopy(self._X_query))
         except Exception as error:
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
-        if self.fits == 1:
-            _keep_weights_loaded(self.estimator)
         if not np.isfinite(predictions).all():
             raise AssumptionError("the estimator's predictions are not finite")
         return predictions

@@ -1,5 +1,7 @@
 """`tfmcert certify`."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -55,7 +57,8 @@ def certify(
         for choice in (weights, beside)
         if choice is not None
     ]
-    summaries = _measure(settings, o.memory_bytes(memory))
+    with redirect_stdout(sys.stderr):  # whatever an estimator prints
+        summaries = _measure(settings, o.memory_bytes(memory))
     if as_json:
         first, *others = map(_as_json, summaries)
         print_json(first | ({"beside": others[0]} if others else {}))

@@ -5,7 +5,7 @@ import warnings
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, TfmcertWarning
 
 MISSING = ["", "?", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"]
 DECORATION = "[ '$%€£¥\u00a0\u2019\u202f]"
@@ -36,17 +36,19 @@ def _is_number(text: pd.Series, decimal: str) -> pd.Series:
 def _digits(column: pd.Series, name: str) -> pd.Series | None:
     """The column without decoration if it holds numbers, and None if it holds text."""
     digits = column.str.replace(DECORATION, "", regex=True).str.replace("\u2212", "-")
+    digits = digits.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
     present = digits.dropna()
     numbers = _is_number(present, ".") | _is_number(present, ",")
     if numbers.all():
         return digits
-    # A few distinct values are categories, such as 1, 2, 3 and "4+", however many of them are numbers.
-    if numbers.mean() >= 0.9 or present[numbers].nunique() > max(10, present[~numbers].nunique()):
-        line = numbers.idxmin()
-        raise InputError(
-            f"column {column.name!r} of {name} is mostly numbers, but line {line} is not numeric: {column[line]!r}; "
-            "correct it, or leave it empty if it is missing"
-        )
+    line = numbers.idxmin()
+    mixed = f"column {column.name!r} of {name} holds numbers, but line {line} is not numeric: {column[line]!r}"
+    # A few values that each recur are categories, such as 1, 2, 3 and "4+".
+    distinct = present[numbers].nunique()
+    if numbers.mean() >= 0.9 or (distinct > present[~numbers].nunique() and distinct > min(10, numbers.sum() / 2)):
+        raise InputError(f"{mixed}; correct it, or leave it empty if it is missing")
+    if numbers.any():
+        warnings.warn(f"{mixed}, so it is read as categories", TfmcertWarning, stacklevel=2)
     return None
 
 

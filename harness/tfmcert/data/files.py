@@ -47,6 +47,8 @@ def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
         text = stream.read(MAX_BYTES + 1)
     _check_size(path, len(text))
+    if "\0" in text:
+        raise InputError(f"{path.name} holds NUL characters, so it is not plain text; save it as CSV UTF-8")
     sample = [line for line in text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES] if line.strip()]
     if not sample:
         raise InputError(f"{path.name} is empty")
@@ -68,7 +70,7 @@ def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
 
 def _below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
     """Drop blank rows and columns and any title, and name the columns. The index keeps the line numbers."""
-    cells = cells.apply(lambda column: column.str.strip()).set_axis(range(1, len(cells) + 1))
+    cells = cells.apply(lambda column: column.str.normalize("NFKC").str.strip()).set_axis(range(1, len(cells) + 1))
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
     filled = (cells != "").sum(axis=1)
     if filled.empty or filled.max() < 2:

@@ -80,6 +80,8 @@ class _Writer:
         self._folder, self._say = folder, say
         self._manifest = Manifest(settings=settings, finished={})
         self.tally = Tally()
+        # Read first, so that a record of a newer format stops the run before anything is touched.
+        self.stored = {(s.name, index): self._reusable(s, index) for s in settings for index in range(s.contexts)}
         self._save_manifest()
 
     def _save_manifest(self) -> None:
@@ -89,7 +91,7 @@ class _Writer:
         name = storage.record_name(setting, index)
         return self._folder / "records" / name, (self._folder / "hessians" / name).with_suffix(".npy")
 
-    def reusable(self, setting: Setting, index: int) -> str | None:
+    def _reusable(self, setting: Setting, index: int) -> str | None:
         """The input digest of the stored record, if it is whole and decided."""
         record_path, hessians_path = self._paths(setting, index)
         if not record_path.exists() or (setting.save_hessians and not hessians_path.exists()):
@@ -141,7 +143,7 @@ def _units(settings: list[Setting], writer: _Writer) -> Iterator[Unit]:
             except TfmcertError as error:
                 tables[key] = error
         for index in range(setting.contexts):
-            stored = writer.reusable(setting, index)
+            stored = writer.stored[setting.name, index]
             try:
                 if isinstance(table := tables[key], TfmcertError):
                     raise table

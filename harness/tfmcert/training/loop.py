@@ -32,7 +32,7 @@ def train(architecture: Architecture, recipe: Recipe, seed: int, on_step: Callab
             recipe.initialize(network)
         for step in range(recipe.steps):
             progress = step / recipe.steps
-            tasks = _curriculum(progress, generator)
+            tasks = _curriculum(progress, recipe.gaussian, generator)
             loss = (recipe.predict(network, tasks.features, tasks.labels) - tasks.targets).square().mean()
             network.zero_grad()
             loss.backward()
@@ -49,7 +49,7 @@ def _is_matrix(parameter: torch.Tensor) -> bool:
     return parameter.ndim == 2 and min(parameter.shape) >= 16
 
 
-def _curriculum(progress: float, generator: torch.Generator) -> Tasks:
+def _curriculum(progress: float, gaussian: bool, generator: torch.Generator) -> Tasks:
     """Start with two features and short contexts, where in-context learning is easiest to discover."""
     difficulty = min(1.0, progress / 0.5)
     length, breadth, surprise = torch.rand(3, generator=generator).tolist()
@@ -59,4 +59,4 @@ def _curriculum(progress: float, generator: torch.Generator) -> Tasks:
     if progress > 0.3 and surprise < 0.2:
         width = int(USUAL_WIDTH + breadth * (MAX_WIDTH - USUAL_WIDTH))
     tasks = math.ceil(CELLS_PER_STEP / ((context + QUERIES) * (width + 8)))
-    return draw_tasks(tasks, context, QUERIES, width, generator)
+    return draw_tasks(tasks, context, QUERIES, width, generator, gaussian=gaussian)

@@ -19,6 +19,9 @@ class Recipe:
     """(network, features (tasks, rows, width), labels (tasks, context)) to the readout (tasks, queries)."""
     initialize: Callable[[Any], None]
     steps: int
+    gaussian: bool = False
+    """Leave warped labels and outliers out of the prior. They reward reshaping each label on its own, and on wide
+    tables the smallest networks then learn that in place of inferring which features matter."""
 
 
 def _tabicl(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -99,9 +102,9 @@ def _initialize_tabdpt(network: Any) -> None:
 
 
 RECIPES = {
-    "tabicl-v2": Recipe(_tabicl, _initialize_tabicl, steps=1800),
-    "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=1800),
+    "tabicl-v2": Recipe(_tabicl, _initialize_tabicl, steps=1800, gaussian=True),
+    "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=1800, gaussian=True),
     "tabpfn-v2.6": Recipe(_tabpfn, _initialize_tabpfn_v2_6, steps=1500),
-    "tabfm": Recipe(_tabfm, _initialize_tabfm, steps=1200),
+    "tabfm": Recipe(_tabfm, _initialize_tabfm, steps=1400, gaussian=True),
     "tabdpt-v1.2": Recipe(_tabdpt, _initialize_tabdpt, steps=2400),
 }
