@@ -31,7 +31,9 @@ def test_python_examples(code, tmp_path):
                 function(Assertions(tmp_path / name, update=update))
 
 
-@pytest.mark.parametrize("code", [*blocks("toml"), pytest.param((ROOT / "docs/recipe/gate.toml").read_text(), id="recipe")])
+@pytest.mark.parametrize(
+    "code", [*blocks("toml"), pytest.param((ROOT / "docs/recipe/gate.toml").read_text(), id="recipe")]
+)
 def test_grid_examples(code, tmp_path):
     (tmp_path / "grid.toml").write_text(code)
     assert read_grid(tmp_path / "grid.toml")

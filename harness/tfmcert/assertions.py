@@ -99,7 +99,7 @@ def _measure(subject: tuple[Any, ...], method: str | None, **limits: Any) -> Set
 
 def _label_map(setting: Setting, g: Any, y: Any) -> tuple[Result, bytes]:
     """Standardized labels differ in their last bits between platforms, so their order stands for the data."""
-    labels = as_labels(y)
+    labels = as_labels(y, g)
     order = np.argsort(to_numpy(labels), kind="stable").astype("<i8")
     return measure_map(g, labels, setting, setting.wanted, Request())[0], order.tobytes()
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_matrix
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_diabetes
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import HuberRegressor, LogisticRegression, PoissonRegressor, Ridge
@@ -76,6 +78,22 @@ def test_the_budget_holds_and_a_factory_runs_once(task, budget, noise):
 
 def test_a_weak_interaction_in_smooth_arithmetic_is_found(task):
     assert tfmcert.certify_estimator(Counting, *task).verdict == "joint"
+
+
+@pytest.mark.parametrize("solver", ["lsqr", "sag", "sparse_cg"])
+def test_a_solvers_tolerance_is_not_an_interaction(solver):
+    X, y = load_diabetes(return_X_y=True)
+    X = csr_matrix(X)
+    assert tfmcert.certify_estimator(Ridge(solver=solver), X[:64], y[:64], X[64:68]).verdict == "none-found"
+
+
+class RoundedHuber(HuberRegressor):
+    def predict(self, X):
+        return null_trials.ROUNDINGS["bfloat16"](super().predict(X))
+
+
+def test_rounding_does_not_hide_a_real_interaction(task):
+    assert tfmcert.certify_estimator(RoundedHuber(), *task).verdict == "joint"
 
 
 def test_an_estimator_that_takes_only_positive_labels(task):

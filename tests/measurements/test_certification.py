@@ -35,6 +35,8 @@ UNTRUSTWORTHY = {
         "gradient disagrees",
     ),
     "one small query detached": (lambda y: torch.stack([1e4 * y[0], y[1] * y[2].detach()]), "gradient disagrees"),
+    "detached beside an offset": (lambda y: 1e4 + y[:4].sum() + (y[0] * y[1]).detach() / 2, "gradient disagrees"),
+    "drowned by an offset": (lambda y: 1e15 + y[:4].sum() + (y[0] * y[1]).detach(), "too large beside"),
     "a zero gradient": (lambda y: 0 * y.sum() + (y[0] * y[1]).detach(), "gradient disagrees"),
     "no second derivative": (FirstDerivativeOnly.apply, "Hessian disagrees"),
     "dropout": (lambda y: F.dropout(y, 0.3).sum(), "not deterministic"),
@@ -101,6 +103,14 @@ def test_hidden_half_precision_is_never_joint(y, make, inside, method):
 @pytest.mark.filterwarnings("ignore:falling back")
 def test_curvature_that_is_all_cancellation_error_proves_nothing(y, dtype, method):
     assert tfmcert.certify(cancelling, y.to(dtype), method).verdict in ("none-found", "undecided")
+
+
+def test_array_labels_take_a_modules_dtype(y):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(len(y), 8), torch.nn.GELU(), torch.nn.Linear(8, 1))
+    assert tfmcert.certify(network, y.numpy()).verdict == "joint"
+    with pytest.raises(tfmcert.InputError, match="map's own dtype"):
+        tfmcert.certify(network, y)
 
 
 def test_float64_resolves_what_float32_cannot(y):

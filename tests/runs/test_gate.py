@@ -105,7 +105,7 @@ def test_drift_in_each_operator_fails_unless_tolerated(cli, run, operator):
 def test_nothing_missing_passes(cli, run, tmp_path):
     baseline = Path(shutil.copy(FORMAT_1 / "baseline.json", tmp_path))
     assert cli("gate", run, "--baseline", tmp_path / "absent.json").code == 2
-    assert cli("gate", tmp_path / "absent").code == 2
+    assert cli("gate", tmp_path / "absent").code == cli("gate --summary-only", run).code == 2
     assert not (tmp_path / "absent.json").exists()
     edit(baseline, lambda stored: stored["records"].pop())
     assert "the baseline has 1 contexts and this run has 2" in cli("gate", run, "--baseline", baseline).out

@@ -66,10 +66,22 @@ def test_a_rerun_reuses_only_what_is_unchanged(cli, grid, tmp_path):
     assert "1 measured, 0 unchanged" in run(contexts=1, seed=1)
 
 
+def test_an_imported_estimator_is_never_taken_as_unchanged(cli, grid, tmp_path, monkeypatch):
+    (tmp_path / "maker.py").write_text(
+        "import os, pkgutil\ndef make(): return pkgutil.resolve_name('sklearn.linear_model:' + os.environ['KIND'])()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    path = grid("thresholds.verdict = 'joint'", models=["maker:make"], method="black-box", contexts=1, device="cuda")
+    for kind, code in (("Lasso", 0), ("Ridge", 1)):
+        monkeypatch.setenv("KIND", kind)
+        assert cli("run", path, "--out", tmp_path / "out").code == 0
+        assert cli("gate", tmp_path / "out").code == code
+
+
 def test_a_failing_setting_is_recorded_and_the_rest_go_on(cli, grid, tmp_path):
     path = grid(models=["tabpfn-v2", "tabdpt-v1.2"], datasets=["absent.csv", "diabetes"], contexts=1)
     result = cli("run", path, "--out", tmp_path / "out")
-    assert (result.code, result.out.split(": ")[1]) == (3, "1 measured, 0 unchanged, 0 undecided, 3 failed\n")
+    assert (result.code, result.out.split(": ")[1]) == (2, "1 measured, 0 unchanged, 0 undecided, 3 failed\n")
     gated = cli("gate", tmp_path / "out")
     assert gated.code == 1
     assert "no such file" in gated.out

@@ -120,7 +120,7 @@ def _certify(
     repeats.append(fit.afresh(y))  # last, so that state carried from fit to fit shows as randomness
 
     centre, scale = (0.0, 1.0) if fit.is_classifier else (float(y.mean()), float(y.std()))
-    limits = floor.rounding_floor(arithmetic, fit.history, centre, scale)
+    limits = floor.rounding_floor(arithmetic, fit, centre, scale)
     floors = limits + floor.randomness_floor(np.array(repeats), len(joint) + len(linear))
     joint_test, linear_test = (_Test(fit, contrasts, floors) for contrasts in (joint, linear))
 
@@ -132,7 +132,7 @@ def _certify(
     elif floors.min() > scale and max(joint_test.excess, linear_test.excess) > 1e-9:
         verdict, reason = (
             "undecided",
-            "randomness or rounding in the predictions is as large as the labels' spread",
+            "the predictions are too random, or take too few values, to tell from rounding",
         )
     else:
         reason = "no contrast clears its noise floor"

@@ -27,6 +27,8 @@ class Arithmetic:
     """From zero to one: how much of the response may pass through coarse rounding."""
     raw_precision: float = BFLOAT16
     """Of the steps that work in the labels' own units, where an offset takes up digits."""
+    jump: float | None = None
+    """If the response is a staircase, the largest step that small moves of the labels ran into."""
 
 
 def probe_arithmetic(fit: Refitter, y: Array, stream: Stream) -> Arithmetic:
@@ -38,24 +40,35 @@ def probe_arithmetic(fit: Refitter, y: Array, stream: Stream) -> Arithmetic:
     direction = TangentSpace(y).project(stream.normal(len(y))) * y.std()
     shift = FINE_STEP * np.abs(y).max()
     try:
-        coarse = (fit(y + COARSE_STEP * direction) - fit(y - COARSE_STEP * direction)) / (2 * COARSE_STEP)
+        ahead, behind = fit(y + COARSE_STEP * direction), fit(y - COARSE_STEP * direction)
         fine = (fit(y + FINE_STEP * direction) - fit(y)) / FINE_STEP
         follows_shift = np.mean(np.abs((fit(y + shift) - fit(y)) / shift - 1) < 0.25) > 0.5
     except AssumptionError:  # it accepts only some labels, such as positive ones
         return Arithmetic()
+    coarse = (ahead - behind) / (2 * COARSE_STEP)
     mismatch = np.abs(fine - coarse) / np.where(coarse == 0, np.nan, np.abs(coarse))
     roughness = float(np.fmin(1.0, 8 * mismatch).max())
-    return Arithmetic(roughness, FLOAT32 if follows_shift else BFLOAT16)
+    jump = float(np.abs(ahead + behind - 2 * fit(y)).max()) if np.mean(fine == 0) >= 0.5 else None
+    return Arithmetic(roughness, FLOAT32 if follows_shift else BFLOAT16, jump)
 
 
-def rounding_floor(arithmetic: Arithmetic, predictions: Array, centre: float, scale: float) -> float:
-    """`predictions` holds every fit's. `centre` and `scale` are the labels' mean and deviation."""
+def rounding_floor(arithmetic: Arithmetic, fit: Refitter, centre: float, scale: float) -> float:
+    """`centre` and `scale` are the labels' mean and deviation."""
+    predictions = fit.history
     standardized = max(float(np.abs(predictions - centre).max()), scale)
     raw = max(float(np.abs(predictions).max()), abs(centre) + scale)
     hidden = max(BFLOAT16 * standardized, arithmetic.raw_precision * raw) * arithmetic.roughness
-    # Even a smooth estimator solves its equations only to some tolerance.
-    solver = 256 * FLOAT64 * raw + FLOAT32 * standardized
+    if arithmetic.jump is not None:  # an average of rounded members lies on no single grid
+        hidden = max(hidden, arithmetic.jump, _typical_gap(predictions))
+    # An iterative solver stops at a point that depends on all the labels, smoothly.
+    solver = 256 * FLOAT64 * raw + max(FLOAT32, 2 * fit.tolerance) * standardized
     return TERMS * MARGIN * (max(hidden, _lattice_spacing(predictions) / 2) + solver)
+
+
+def _typical_gap(predictions: Array) -> float:
+    """Between neighbouring values of one output, which is no less than its staircase's smaller steps."""
+    gaps = (np.diff(np.unique(output)) for output in predictions.reshape(len(predictions), -1).T)
+    return max((float(np.median(between)) for between in gaps if between.size), default=0.0)
 
 
 def _lattice_spacing(predictions: Array) -> float:

@@ -41,6 +41,12 @@ class Refitter:
         """Every distinct label vector's predictions, shape (fits, queries, outputs)."""
         return np.array(list(self._seen.values()))
 
+    @property
+    def tolerance(self) -> float:
+        """The loosest `tol` among the estimator's parameters."""
+        named = (value for name, value in _parameters(self.estimator).items() if name.rpartition("__")[2] == "tol")
+        return max((value for value in named if isinstance(value, float)), default=0.0)
+
     def afresh(self, labels: Labels) -> Array:
         self.fits += 1
         try:
@@ -61,7 +67,7 @@ def predict(estimator: Any, X: Any) -> Array:
     output = method(X, seed=0) if "seed" in inspect.signature(method).parameters else method(X)
     if hasattr(output, "detach"):
         output = output.detach().cpu().double()
-    predictions = np.array(output, dtype=np.float64).reshape(len(X) if hasattr(X, "__len__") else X.shape[0], -1)
+    predictions = np.array(output, dtype=np.float64).reshape(np.shape(X)[0], -1)
     classes = getattr(estimator, "classes_", None) if is_classifier(estimator) else None
     return predictions if classes is None else predictions[:, np.argsort(classes)]
 
@@ -91,14 +97,17 @@ def private_copy(estimator: Any) -> Any:
     return made
 
 
-def _make_repeatable(estimator: Any) -> dict[str, Any]:
-    """Seed what is unseeded and switch off warm starts, so that a fit depends on its labels alone."""
+def _parameters(estimator: Any) -> dict[str, Any]:
     try:
-        parameters = estimator.get_params()
+        return dict(estimator.get_params())
     except AttributeError:  # not a scikit-learn estimator, or one that does not store its arguments
         return {}
+
+
+def _make_repeatable(estimator: Any) -> dict[str, Any]:
+    """Seed what is unseeded and switch off warm starts, so that a fit depends on its labels alone."""
     fixed: dict[str, Any] = {}
-    for name, value in parameters.items():
+    for name, value in _parameters(estimator).items():
         if name.rpartition("__")[2] == "random_state" and not isinstance(value, int | np.integer):
             fixed[name] = 0
         elif name.rpartition("__")[2] == "warm_start" and value:

@@ -9,7 +9,7 @@ import typer
 from tfmcert.cli import options as o
 from tfmcert.cli.checks import FAILED
 from tfmcert.cli.terminal import note, print_json, print_table, progress_bar, say
-from tfmcert.errors import InputError, TfmcertError, UnavailableError
+from tfmcert.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from tfmcert.runs.gate import GateOutcome
@@ -40,7 +40,7 @@ def run(
         tally = runner.run(settings, out, executor, memory=budget, progress=progress, say=note)
     say(f"{out}: {tally.measured} measured, {tally.reused} unchanged, {len(tally.undecided)} undecided, "
         f"{len(tally.failed)} failed")  # fmt: skip
-    raise typer.Exit(TfmcertError.exit_code if tally.failed or tally.undecided else 0)
+    raise typer.Exit(tally.exit_code)
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "Executor":
@@ -79,6 +79,8 @@ def gate(
 
     if update_baseline and baseline is None:
         raise InputError("--update-baseline needs --baseline FILE")
+    if (summary_only or against) and baseline is None:
+        raise InputError("--summary-only and --against say how to compare with a baseline; give --baseline")
     outcome = _gate(folder, None if update_baseline else baseline, summary_only, against)
     if junit:
         write_text(junit, formats.junit(outcome))

@@ -58,6 +58,11 @@ def audit(g: LabelFunction, y: torch.Tensor) -> Audit:
     labels = to_numpy(y)
     spread = float(labels.std())
     levels = np.abs(predictions) + sizes * spread
+    if roundoff * np.abs(predictions).min() > 0.01 * sizes.max() * spread:
+        raise AssumptionError(
+            "the predictions are too large beside their gradient to check it at this precision; "
+            "subtract their offset inside the map, or use float64"
+        )
     for _ in range(2):
         change = np.abs(predict(labels) - predictions)
         if not all(change <= 16 * roundoff * levels):

@@ -9,8 +9,9 @@ import numpy as np
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array
 
-STEP_FACTORS = (1 / 4, 1, 4, 1 / 16, 1 / 64)
+STEP_FACTORS = (1, 4, 1 / 4, 16, 1 / 16, 64, 1 / 64)
 """Multiples of the cube root of the roundoff, which balances truncation and rounding. The likeliest first."""
+MAX_STEP = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class FiniteDifferences:
         estimates: dict[float, Array] = {}
         gaps = np.full(len(claimed), np.inf)
         allowed = tolerance * _row_norms(claimed)
-        for step in (factor * tolerance for factor in STEP_FACTORS):
+        for step in (factor * tolerance for factor in STEP_FACTORS if factor * tolerance < MAX_STEP):
             slopes = [function(self.labels + step * v) - function(self.labels - step * v) for v in directions]
             estimates[step] = np.stack(slopes, axis=-1).reshape(claimed.shape) / (2 * step)
             gaps = np.fmin(gaps, _row_norms(estimates[step] - claimed))

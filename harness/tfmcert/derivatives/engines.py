@@ -45,7 +45,7 @@ def hessian(
     not pass through attention scores. `memory` is a budget in bytes; the default is most of what is free.
     """
     check_engine(engine)
-    labels = as_labels(y)
+    labels = as_labels(y, g)
     with explaining_exhaustion():
         require_room(g, labels, memory, dense=True)
         return compute_hessians(g, labels, engine, block_scores=block_scores, memory=memory).values

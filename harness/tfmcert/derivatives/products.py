@@ -21,17 +21,27 @@ MAX_AT_ONCE = 2
 """Products in flight. Each holds its own temporaries, which the memory estimate has to cover."""
 
 
-def as_labels(y: Any) -> torch.Tensor:
-    """Checked labels as a floating-point tensor with no history, in the precision that they came in."""
+def as_labels(y: Any, g: LabelFunction) -> torch.Tensor:
+    """Checked labels as a floating-point tensor with no history, in the precision that they came in.
+
+    An array has no say in that if `g` is a module with parameters of its own.
+    """
     standardize(y)
     with torch.inference_mode(False):
         labels = y.detach().clone() if isinstance(y, torch.Tensor) else torch.from_numpy(np.array(y))
+    if isinstance(g, torch.nn.Module) and not isinstance(y, torch.Tensor):
+        labels = labels.to(next(g.parameters(), labels))
     return labels if labels.is_floating_point() else labels.double()
 
 
 def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
     """Predictions of shape (queries,). The map gets a copy, so that it may work in place."""
-    predictions = g(labels.clone())
+    try:
+        predictions = g(labels.clone())
+    except RuntimeError as error:
+        if "same dtype" in str(error) or "expected scalar type" in str(error):
+            raise InputError(f"the labels are {labels.dtype}; give them in the map's own dtype ({error})") from error
+        raise
     if not isinstance(predictions, torch.Tensor):
         raise InputError(f"a label map must return a torch tensor, not {type(predictions).__name__}")
     if predictions.squeeze().ndim > 1 or not predictions.numel():

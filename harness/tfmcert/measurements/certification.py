@@ -74,7 +74,7 @@ def certify(
         raise InputError("only a sketch can stop early")
     if products < MIN_PRODUCTS:
         raise InputError(f"a sketch needs at least {MIN_PRODUCTS} products")
-    labels = as_labels(y)
+    labels = as_labels(y, g)
     if (offset := float(labels.double().mean().abs() / labels.double().std())) > MAX_OFF_CENTRE:
         raise InputError(f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero")
     try:

@@ -142,9 +142,7 @@ def write_baseline(outcome: GateOutcome, path: Path) -> None:
     """Keep what the gate compares. Only a run that passes on its own can be a baseline."""
     if not outcome.passed:
         raise InputError("a run that fails its own checks cannot be a baseline")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; a baseline is written to a file such as baseline.json")
-    if path.exists():
+    if path.is_file():
         storage.read(path, Baseline)  # never overwrite a newer format, or a file that is something else
     records = [
         record.model_copy(update={"result": result.model_copy(update={"details": {}}), "seconds": 0.0, "threads": None})

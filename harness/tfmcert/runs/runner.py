@@ -27,6 +27,8 @@ class Tally:
     reused: int = 0
     failed: list[Record] = field(default_factory=list)
     undecided: list[Record] = field(default_factory=list)
+    exit_code: int = 0
+    """That of bad input only if nothing else went wrong."""
 
 
 def in_process(units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Outcome]]:
@@ -117,6 +119,7 @@ class _Writer:
                 storage.write_atomically(hessians_path, lambda stream: np.save(stream, hessians))
             storage.write_text(record_path, storage.to_json(record))
             status = self._count(record)
+            self.tally.exit_code = max(self.tally.exit_code, outcome.exit_code)
         self._manifest.finished[record_path.name] = storage.identity(record)
         self._save_manifest()
         self._say(f"{setting.name}, context {index}: {status}")

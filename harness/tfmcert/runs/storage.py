@@ -23,6 +23,8 @@ MAX_BYTES = 256 * 2**20
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """A reader sees the old file or the whole new one, whenever the writer is killed or the disk fills."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file to write")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -30,8 +30,9 @@ class Imported:
             self.estimator = pkgutil.resolve_name(name)
         except Exception as error:
             raise InputError(f"cannot import {name} ({summary(error)}); write it as package.module:Name") from error
-        self.module = name.partition(":")[0]
-        self.is_classifier = is_classifier(private_copy(self.estimator))
+        made = private_copy(self.estimator)
+        self.modules = [_top_level(name.partition(":")[0]), _top_level(type(made).__module__)]
+        self.is_classifier = is_classifier(made)
 
 
 Subject = Model | Imported
@@ -55,15 +56,19 @@ def weights_of(subject: Subject) -> Weights:
 
 def packages_of(subject: Subject) -> dict[str, str]:
     if isinstance(subject, Imported):
-        top_level = subject.module.partition(".")[0]
-        own = _distributions().get(top_level, [])
+        modules = subject.modules
+        own = [name for module in modules for name in _distributions().get(module, [])]
     else:
-        top_level, own = subject.adapter.package.replace("-", "_"), [subject.adapter.package]
+        own = [subject.adapter.package]
+        modules = [subject.adapter.package.replace("-", "_"), _top_level(type(subject.adapter).__module__)]
     versions = {name: metadata.version(name) for name in (*ALWAYS_RECORDED, *own)}
     # In a maintainer's checkout the code changes while the version does not.
-    if (digest := _source_digest(top_level)) and top_level != "sklearn":
-        versions[f"{top_level} source"] = digest
-    return versions
+    sources = {f"{module} source": _source_digest(module) for module in modules if module not in ("sklearn", "tfmcert")}
+    return versions | {name: digest for name, digest in sources.items() if digest}
+
+
+def _top_level(module: str) -> str:
+    return module.partition(".")[0]
 
 
 @lru_cache(maxsize=1)

@@ -31,6 +31,7 @@ class Outcome:
     record: Record | None
     """None if the stored record still holds."""
     hessians: Array | None = None
+    exit_code: int = 0
 
 
 def table_for(setting: Setting) -> Table:
@@ -63,11 +64,12 @@ class Bench:
         inputs = Inputs(
             weights=weights_of(subject),
             packages=packages_of(subject),
-            platform=platform_of(setting.device),
+            platform=platform_of("cpu" if isinstance(subject, Imported) else subject.device),
             context_digest=unit.context.digest,
             options=options | {"measurements": sorted(setting.wanted)},
         )
-        if inputs.digest == unit.stored:
+        # An imported estimator can depend on any code or file, so nothing shows that it is unchanged.
+        if inputs.digest == unit.stored and not isinstance(subject, Imported):
             return Outcome(None)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TfmcertWarning)
@@ -82,7 +84,8 @@ class Bench:
             seconds=round(time.perf_counter() - started, 2),
             threads=torch.get_num_threads(),
         )
-        return Outcome(record, hessians if setting.save_hessians else None)
+        exit_code = TfmcertError.exit_code if result.verdict == "undecided" else 0
+        return Outcome(record, hessians if setting.save_hessians else None, exit_code)
 
     def attempt(self, unit: Unit, request: Request) -> Outcome:
         """As `do`, with any failure turned into a record of it."""
@@ -94,4 +97,5 @@ class Bench:
 
 def failure(setting: Setting, index: int, error: BaseException) -> Outcome:
     cause = str(error) if isinstance(error, TfmcertError) else summary(error)
-    return Outcome(Record(model=setting.model, dataset=setting.label, context=index, error=cause))
+    record = Record(model=setting.model, dataset=setting.label, context=index, error=cause)
+    return Outcome(record, exit_code=getattr(error, "exit_code", TfmcertError.exit_code))

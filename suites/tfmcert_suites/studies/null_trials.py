@@ -53,7 +53,7 @@ class NullMap:
         elif self.place == "one of two members":
             output = mean + spread * (rounded(members[0]) + members[1]) / 2
         else:
-            output = rounded(mean + spread * members).mean(0)
+            output = np.array([0.37, 0.29, 0.21, 0.13]) @ rounded(mean + spread * members)
         return output + self.jitter * spread * self.generator.standard_normal(output.shape)
 
 
