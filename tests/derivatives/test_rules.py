@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tfmcert
+from tfmcert.derivatives import fused
 from tfmcert.derivatives.one_pass import gram, rules, workers
 from tfmcert.derivatives.one_pass.rules import general, linear, movement, normalization, pointwise
 from tfmcert.derivatives.one_pass.tape import record
@@ -121,8 +122,8 @@ def tiling(request, monkeypatch):
     threads = torch.get_num_threads()
     if request.param == "many tiles":
         monkeypatch.setattr(workers, "CPU_TILE", 700)
-        monkeypatch.setattr(gram, "ROWS", 50)
-        monkeypatch.setattr(gram, "STRIP", 4)
+        monkeypatch.setattr(gram, "ELEMENTS", 300)
+        monkeypatch.setattr(fused, "SCORES_IN_CACHE", 50)
         torch.set_num_threads(3)
     yield
     torch.set_num_threads(threads)
@@ -148,8 +149,8 @@ def test_blocked_scores(y, name):
 @pytest.mark.parametrize("name", ATTENTION | NORMALIZATION)
 def test_fused_products_match_plain_ones(y, name):
     g, weights, directions = around((ATTENTION | NORMALIZATION)[name]), fixed(3), fixed(len(y), 2)
-    fused = Derivatives(g, y, fused=True).hessian_operator(weights).in_parallel(directions)
-    torch.testing.assert_close(fused, Derivatives(g, y).hessian_operator(weights) @ directions, rtol=0, atol=1e-11)
+    fast = Derivatives(g, y, fused=True).hessian_operator(weights).in_parallel(directions)
+    torch.testing.assert_close(fast, Derivatives(g, y).hessian_operator(weights) @ directions, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", ATTENTION)

@@ -15,6 +15,9 @@ from tfmcert.derivatives.attention import EagerAttention, attention_weights
 
 Tensors = tuple[torch.Tensor | None, ...]
 
+SCORES_IN_CACHE = 2**17
+"""Elements. A product makes a dozen passes over five arrays of this size, which should not leave a core's cache."""
+
 
 class FusedLayers(EagerAttention):
     def __torch_function__(
@@ -59,6 +62,8 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, adjoint: torch.Tensor) -> Tensors:
+        if not torch.is_grad_enabled():  # the second half of a product, which nothing differentiates
+            return *_by_heads(_first_order, *ctx.saved_tensors, adjoint), None
         return *_MixPull.apply(*ctx.saved_tensors, adjoint.contiguous()), None
 
 
@@ -73,17 +78,38 @@ class _MixPull(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: torch.Tensor, dk: torch.Tensor, dv: torch.Tensor) -> Tensors:
-        q, k, v, P, adjoint, W = ctx.saved_tensors
-        S = torch.cat([dq, q], -1) @ torch.cat([k, dk], -1).mT
-        dP = _through_softmax(S, P)
-        weighted = P @ torch.cat([dv, k, dk], -1)
-        from_values, mean_key, mean_dk = weighted.split([v.shape[-1], k.shape[-1], k.shape[-1]], -1)
-        mean = (dq * mean_key + q * mean_dk).sum(-1, keepdim=True)
-        do = dP @ v + from_values
-        # dW = W (S - mean) + P (adjoint . dv - adjoint . do); the last term rides along as one more feature.
-        left = torch.cat([adjoint, -(adjoint * do).sum(-1, keepdim=True)], -1)
-        dW = (left @ F.pad(dv, (0, 1), value=1.0).mT).mul_(P).addcmul_(W, S.sub_(mean))
-        return dW @ k + W @ dk, dW.mT @ q + W.mT @ dq, dP.mT @ adjoint, None, do
+        *curvature, do = _by_heads(_second_order, *ctx.saved_tensors, dq, dk, dv)
+        return *curvature, None, do
+
+
+def _by_heads(work: Callable[..., tuple[torch.Tensor, ...]], *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """`work` on a few heads at a time. The tensors begin with q, k, v and P."""
+    P = tensors[3]
+    heads = max(1, SCORES_IN_CACHE // (P.shape[-2] * P.shape[-1])) if P.is_cpu else P.numel()
+    groups = zip(*(tensor.reshape(-1, *tensor.shape[-2:]).split(heads) for tensor in tensors), strict=True)
+    pieces = zip(*(work(*group) for group in groups), strict=True)
+    return [torch.cat(piece).view(*P.shape[:-2], *piece[0].shape[-2:]) for piece in pieces]
+
+
+def _first_order(*group: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The adjoints of q, k and v."""
+    q, k, v, P, adjoint = group
+    W = _through_softmax(torch.bmm(adjoint, v.mT), P)
+    return torch.bmm(W, k), torch.bmm(q.mT, W).mT, torch.bmm(adjoint.mT, P).mT
+
+
+def _second_order(*group: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The curvature terms of q, k and v, and the tangent of the output."""
+    q, k, v, P, adjoint, W, dq, dk, dv = group
+    S = torch.bmm(dq, k.mT).baddbmm_(q, dk.mT)
+    dP = P * S
+    mean = dP.sum(-1, keepdim=True)
+    dP.addcmul_(P, mean, value=-1)
+    do = torch.bmm(dP, v).baddbmm_(P, dv)
+    dW = torch.bmm(adjoint, dv.mT).sub_((adjoint * do).sum(-1, keepdim=True)).mul_(P).addcmul_(W, S.sub_(mean))
+    # Transposed, so that the scores are read along their rows.
+    for_keys, for_values = torch.bmm(q.mT, dW).baddbmm_(dq.mT, W).mT, torch.bmm(adjoint.mT, dP).mT
+    return torch.bmm(dW, k).baddbmm_(W, dk), for_keys, for_values, do
 
 
 def _layer_norm(

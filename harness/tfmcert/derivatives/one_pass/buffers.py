@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tfmcert.derivatives.one_pass.kernels import multiply
+
 SMALL, ALIGNMENT = 2**20, 64
 
 
@@ -32,9 +34,9 @@ class Buffers:
         return torch.from_numpy(window).view(self._like.dtype).view(shape)
 
     def product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        """left @ right, for factors with the same batch axes."""
-        out = self.empty(*left.shape[:-1], right.shape[-1])
-        torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out=out.flatten(0, -3))
+        """left @ right, where the batch axes of `left` broadcast to those of `right`."""
+        out = self.empty(*right.shape[:-2], left.shape[-2], right.shape[-1])
+        multiply(left, right, out)
         return out
 
     def packed(self, tensor: torch.Tensor) -> torch.Tensor:

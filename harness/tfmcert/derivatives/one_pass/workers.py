@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from tfmcert.derivatives.one_pass.buffers import Buffers
 from tfmcert.derivatives.one_pass.gram import Gram
@@ -54,5 +55,5 @@ class Workers:
 @contextmanager
 def start_workers(queries: int, directions: int, like: torch.Tensor) -> Iterator[Workers]:
     grams = [Gram(queries, directions, like) for _ in range(thread_count(like))]
-    with sharing_cores(len(grams)) as pool:
+    with threadpool_limits(max(1, torch.get_num_threads() // len(grams)), "blas"), sharing_cores(len(grams)) as pool:
         yield Workers(pool, grams, like)

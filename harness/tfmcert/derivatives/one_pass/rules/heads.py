@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.kernels import multiply
 from tfmcert.derivatives.one_pass.workers import Workers
 
 Tangent = torch.Tensor | None
@@ -41,7 +42,8 @@ class Heads:
         self.P, self.adjoint = P, adjoint
         pull = (adjoint.flatten(1, 2) @ v.mT).unflatten(1, adjoint.shape[1:3])
         self.W = P[:, :, None] * (pull - (pull * P[:, :, None]).sum(-1, keepdim=True))
-        self.product, self.packed, self._tile = workers.buffers.product, workers.buffers.packed, workers.tile
+        self.empty, self.product, self.packed = workers.buffers.empty, workers.buffers.product, workers.buffers.packed
+        self._tile = workers.tile
 
     @property
     def dk(self) -> torch.Tensor:
@@ -71,16 +73,22 @@ def through_values(h: Heads) -> torch.Tensor:
 def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
     """Form S and follow the formula. The Gram product runs over all pairs, so this suits few rows."""
     out = through_values(h)
-    values_by_feature = h.packed(h.dv.transpose(1, 2)).flatten(2)
-    for i, S in h.dots(h.scaled_q, h.dk):
-        P = h.P[:, i, None]
+    groups, rows, _, keys = h.W.shape
+    S = h.empty(groups, rows, keys, h.n)
+    multiply(h.scaled_q[:, None], h.dk, S.transpose(1, 2))
+    for i in h.spans(rows, keys * h.n):
+        P, tile = h.P[:, i, None], S[:, i]
         if h.dq is not None:
-            _add_product(S, h.scaled_k[:, None], h.dq[:, i])
-        S -= P @ S
-        out[:, i] += h.product(P * h.v.mT[:, None], S)
-        for adjoint, W, query in zip(h.adjoint[:, i].unbind(2), h.W[:, i].unbind(2), range(gram.queries), strict=True):
-            sources = h.product(adjoint, values_by_feature).view(S.shape).mul_(P.mT)
-            gram.add_cross_for(query, sources.addcmul_(W[..., None], S, value=0.5), S)
+            tile += h.product(h.scaled_k[:, None], h.dq[:, i])
+        tile -= P @ tile
+        out[:, i] += h.product(P * h.v.mT[:, None], tile)
+    # A few keys at a time, so that a tile and its sources stay in cache for all the queries.
+    adjoints, W = h.adjoint.movedim(2, 0).contiguous()[:, :, None], h.W.permute(2, 0, 3, 1)[..., None]
+    for j in h.spans(keys, 2 * rows * h.n):
+        P, tile = h.P.mT[:, j, :, None], h.packed(S[:, :, j].transpose(1, 2))
+        for query, adjoint in enumerate(adjoints):
+            sources = h.product(adjoint, h.dv[:, j]).mul_(P).addcmul_(W[query, :, j], tile, value=0.5)
+            gram.add_cross_for(query, sources, tile)
     if h.dq is not None:
         for query, W in enumerate(h.W.unbind(2)):
             gram.add_cross_for(query, h.product(W * h.scale, h.dk.flatten(2)), h.dq)

@@ -2,6 +2,7 @@
 
 import torch
 
+from tfmcert.derivatives.one_pass import kernels
 from tfmcert.derivatives.one_pass.call import Call, Dual
 
 
@@ -19,7 +20,7 @@ def apply_product(call: Call) -> None:
     tiles = call.workers.slices(tokens, max(1, out[0, 0].numel() // 4))
 
     def multiply(tile: tuple[int, slice], _: object) -> None:
-        torch.bmm(matrix[tile[0]].expand(len(out[tile]), -1, -1), tangent[tile], out=out[tile])
+        kernels.multiply(matrix[tile[0]], tangent[tile], out[tile])
 
     call.workers.each([(batch, tile) for batch in range(batches) for tile in tiles], multiply)
 
