@@ -77,7 +77,7 @@ def controls(
     max_strength: float = 100.0,
 ) -> Control:
     """Maps of one kind, or of any, with outputs from 1e-6 to 1e6, at labels drawn from `at`."""
-    builders: dict[str, Callable[..., Control]] = {"affine": affine, "separable": separable, "coupled": coupled}
+    builders: dict[Kind, Callable[..., Control]] = {"affine": affine, "separable": separable, "coupled": coupled}
     y = draw(labels() if at is None else at)
     control = builders[kind or draw(st.sampled_from(list(builders)))](y, draw(_seeds))
     extension = draw(st.one_of(extensions(y, max_strength), st.none()))

@@ -13,9 +13,11 @@ from tfmcert.black_box.refitting import Refitter
 from tfmcert.derivatives.products import as_labels, to_numpy
 from tfmcert.errors import InputError
 from tfmcert.models.model import LabelMap
+from tfmcert.runs.analyses import Case
+from tfmcert.runs.black_box import measure_refitter
 from tfmcert.runs.gate import Baselines, GateOutcome, gate, read_baseline, write_baseline
 from tfmcert.runs.records import Inputs, Record, Result, Weights
-from tfmcert.runs.results import Request, measure_map, measure_refitter
+from tfmcert.runs.results import Request, measure_map
 from tfmcert.runs.settings import Setting, explain
 from tfmcert.runs.storage import SettingRun
 from tfmcert.runs.subjects import ALWAYS_RECORDED, packages_of, platform_of, weights_of
@@ -60,7 +62,7 @@ class Assertions:
         else:
             # The file belongs to this test, so it is the baseline whatever its model was called.
             stored = [record for records in read_baseline(path).values() for record in records]
-            baselines: Baselines = {(run.setting.model, run.setting.label): stored}
+            baselines: Baselines = {(run.setting.model, run.setting.dataset): stored}
             _require(gate([run], baselines), f"if this is intended, rewrite {path} with pytest --tfmcert-update")
 
 
@@ -94,14 +96,14 @@ def _measure(subject: tuple[Any, ...], method: str | None, **limits: Any) -> Set
         context_digest=hashlib.sha256(values).hexdigest(),
         options={"method": setting.method},
     )
-    return SettingRun(setting, [Record(model=name, dataset=setting.label, context=0, inputs=inputs, result=result)])
+    return SettingRun(setting, [Record(model=name, dataset=setting.dataset, context=0, inputs=inputs, result=result)])
 
 
 def _label_map(setting: Setting, g: Any, y: Any) -> tuple[Result, bytes]:
     """Standardized labels differ in their last bits between platforms, so their order stands for the data."""
     labels = as_labels(y, g)
     order = np.argsort(to_numpy(labels), kind="stable").astype("<i8")
-    return measure_map(g, labels, setting, setting.wanted, Request())[0], order.tobytes()
+    return measure_map(Case(g, labels, setting), Request())[0], order.tobytes()
 
 
 def _black_box(setting: Setting, estimator: Any, X: Any, y: Any, X_query: Any) -> tuple[Result, bytes]:

@@ -70,3 +70,43 @@ def test_the_shipped_grids_cover_the_papers_settings(name):
     settings = read_grid(Path(tfmcert_suites.__file__).parent / "grids" / f"{name}.toml")
     assert len(settings) == 20
     assert all(s.thresholds.verdict == "joint" and s.thresholds.min_x_sep_share >= 0.1 for s in settings)
+
+
+VARIANTS = """
+copies = 2
+variants = [
+  { name = "trained" },
+  { name = "copies", weights = "untrained", rows = 16, datasets = ["pol", "kin8nm"], match_entropy = "miniature" },
+]
+overrides = [{ dataset = "pol", thresholds.at_least.ls = 0.5 }, { thresholds.at_least.mse = 1 }]
+quick = { contexts = 1, variants = [], overrides = [] }
+"""
+
+
+def test_variants_and_copies(grid):
+    settings = read_grid(grid(VARIANTS))
+    assert [(s.dataset, s.weights, s.rows) for s in settings] == [
+        ("diabetes [trained]", "miniature", 24),
+        ("pol [copies, copy 0]", "untrained:0", 16),
+        ("kin8nm [copies, copy 0]", "untrained:0", 16),
+        ("pol [copies, copy 1]", "untrained:1", 16),
+        ("kin8nm [copies, copy 1]", "untrained:1", 16),
+    ]
+    assert settings[1].thresholds.at_least == {"ls": 0.5, "mse": 1}
+
+
+def test_changes_reach_the_variants_but_leave_their_own_weights(grid):
+    changes = {"weights": "pretrained", "Rows": 32, "datasets": ["abalone"], "copies": 1}
+    assert [(s.label, s.all_weights, s.rows) for s in read_grid(grid(VARIANTS), changes=changes)] == [
+        ("abalone", ["pretrained"], 32),
+        ("abalone", ["untrained:0", "pretrained"], 32),
+    ]
+
+
+def test_the_quick_form(grid):
+    (setting,) = read_grid(grid(VARIANTS), quick=True)
+    assert (setting.dataset, setting.contexts) == ("diabetes", 1)
+    with pytest.raises(tfmcert.InputError, match=r"no \[quick\] table"):
+        read_grid(grid(), quick=True)
+    with pytest.raises(tfmcert.InputError, match="quick: unknown key 'row'"):
+        read_grid(grid("quick.row = 8"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tfmcert.data.features import standardize_features
 from tfmcert.data.stream import Stream
 from tfmcert.geometry.certificates import ratio
 from tfmcert.geometry.manifold import Array, TangentSpace
@@ -67,7 +68,6 @@ def bump_test(complete: Predict, y: Array, weights: Array, single: Predict | Non
 
 def ridge_weights(X: Array, X_query: Array) -> Array:
     """The label weights of a ridge regression on standardized features."""
-    centre, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
-    context, queries = (np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query))
+    context, queries = standardize_features(X, X_query)
     weights: Array = queries @ np.linalg.solve(context.T @ context + np.eye(X.shape[1]), context.T) + 1 / len(X)
     return weights

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tfmcert.cli import certify, checks, runs
+from tfmcert.cli import certify, checks, reproduce, runs
 from tfmcert.cli.terminal import note
 from tfmcert.errors import TfmcertError
 
@@ -20,6 +20,7 @@ for command in (
     runs.run,
     runs.gate,
     runs.report,
+    reproduce.reproduce,
 ):
     app.command()(command)
 

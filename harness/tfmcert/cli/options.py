@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import re
+import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,8 +19,8 @@ Target = Annotated[str | None, typer.Option(help="The label column; by default t
 Weights = Annotated[
     str,
     typer.Option(
-        help="pretrained, miniature, a path, or a random copy: random, random-unit-gain, random-shallow or "
-        "untrained, each with an optional :SEED."
+        help="pretrained, miniature, a path, or a random copy: random, random-unit-gain, random-shallow, "
+        "random-miniature or untrained, each with an optional :SEED."
     ),
 ]
 Rows = Annotated[int, typer.Option(help="Rows in a context.")]
@@ -27,6 +29,15 @@ Queries = Annotated[int, typer.Option(help="Queries per context.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the rows and the probes.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; always in strict float32.")]
 Memory = Annotated[str | None, typer.Option(help="A budget such as 6GiB; by default most of what is free.")]
+Workers = Annotated[int | None, typer.Option(min=1, max=256, help="Use this many local Dask workers.")]
+Scheduler = Annotated[str | None, typer.Option(help="Use the Dask cluster at this address.")]
+GridWeights = Annotated[
+    str | None, typer.Option(help="Instead of the grid's: pretrained, miniature, random or a path.")
+]
+Quick = Annotated[bool, typer.Option("--quick", help="Use the grid's small form, its [quick] table.")]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a grid key everywhere, as in rows=128.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -42,8 +53,21 @@ def memory_bytes(given: str | None) -> int | None:
     return size
 
 
+def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str, Any]:
+    """Values are TOML, and a single word needs no quotes."""
+    from tfmcert.runs.names import weights_from
+
+    changes: dict[str, Any] = {}
+    for assignment in assignments or ():
+        try:
+            changes |= tomllib.loads(re.sub(r"=\s*(?!true$|false$)([A-Za-z][\w.:-]*)$", r'="\1"', assignment))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"--set takes KEY=VALUE, as in rows=128, not {assignment!r} ({error})") from error
+    return changes | ({} if weights is None else {"weights": weights_from(weights, Path())})
+
+
 def setting_from(model: str, data: str, target: str | None, weights: str, **options: Any) -> "Setting":
-    from tfmcert.runs.grid import model_name, table_fields, weights_from
+    from tfmcert.runs.names import model_name, table_fields, weights_from
     from tfmcert.runs.settings import Setting, explain
 
     here = Path()

@@ -1,5 +1,7 @@
 """Commands on a run's folder: `run`, `gate` and `report`."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +15,8 @@ from tfmcert.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from tfmcert.runs.gate import GateOutcome
-    from tfmcert.runs.runner import Executor
+    from tfmcert.runs.runner import Executor, Tally
+    from tfmcert.runs.settings import Setting
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of `tfmcert run`.")]
 Baseline = Annotated[Path | None, typer.Option(help="An earlier run's folder, or a baseline file.")]
@@ -27,20 +30,34 @@ Against = Annotated[str | None, typer.Option(help="The baseline's model to compa
 def run(
     grid: Annotated[Path, typer.Argument(metavar="GRID.toml", help="The settings to measure.")],
     out: Annotated[Path, typer.Option(help="The folder for the records. A rerun resumes.")],
-    workers: Annotated[int | None, typer.Option(min=1, max=256, help="Use this many local Dask workers.")] = None,
-    scheduler: Annotated[str | None, typer.Option(help="Use the Dask cluster at this address.")] = None,
+    weights: o.GridWeights = None,
+    quick: o.Quick = False,
+    changes: o.Changes = None,
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
     memory: o.Memory = None,
 ) -> None:
     """Measure every setting of a grid file, and store one record per context."""
-    from tfmcert.runs import runner
     from tfmcert.runs.grid import read_grid
 
-    settings, executor, budget = read_grid(grid), _executor(workers, scheduler), o.memory_bytes(memory)
-    with progress_bar(grid.name) as progress:
-        tally = runner.run(settings, out, executor, memory=budget, progress=progress, say=note)
-    say(f"{out}: {tally.measured} measured, {tally.reused} unchanged, {len(tally.undecided)} undecided, "
-        f"{len(tally.failed)} failed")  # fmt: skip
+    settings = read_grid(grid, quick=quick, changes=o.grid_changes(changes, weights))
+    tally = execute(grid.name, settings, out, workers, scheduler, memory)
+    say(f"{out}: {tally}")
     raise typer.Exit(tally.exit_code)
+
+
+def execute(
+    title: str, settings: list["Setting"], out: Path, workers: int | None, scheduler: str | None, memory: str | None
+) -> "Tally":
+    from tfmcert.runs import runner
+
+    executor, budget = _executor(workers, scheduler), o.memory_bytes(memory)
+    try:
+        with progress_bar(title) as progress, redirect_stdout(sys.stderr):  # whatever an estimator prints
+            return runner.run(settings, out, executor, memory=budget, progress=progress, say=note)
+    except KeyboardInterrupt:
+        note(f"interrupted; {out} keeps the finished contexts, and the same command resumes")
+        raise
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "Executor":

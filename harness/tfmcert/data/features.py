@@ -35,6 +35,13 @@ def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
     return encoded[: len(context)], encoded[len(context) :]
 
 
+def standardize_features(X: Array, X_query: Array) -> tuple[Array, Array]:
+    """By the context's means and deviations. A missing value becomes the mean."""
+    centre, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
+    context, queries = (np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query))
+    return context, queries
+
+
 def _as_frame(values: Any, name: str) -> pd.DataFrame:
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()

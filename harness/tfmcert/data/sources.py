@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from tfmcert.data.files import read_file
 from tfmcert.data.openml import fetch_openml
-from tfmcert.data.synthetic import synthetic_mi
+from tfmcert.data.synthetic import MULTI_INDEX, gaussian_process
 from tfmcert.data.table import Table, split_target
 from tfmcert.errors import InputError, unknown
+from tfmcert_controls.gaussian_process import NOISES
 
 OPENML_IDS = {
     "kin8nm": 189,
@@ -32,8 +34,8 @@ def _diabetes() -> pd.DataFrame:
 
 EMBEDDED: dict[str, Callable[[], pd.DataFrame]] = {
     "diabetes": _diabetes,
-    "synthetic_mi": lambda: synthetic_mi("rows"),
-    "synthetic_mi_columns": lambda: synthetic_mi("columns"),
+    **{name: task.table for name, task in MULTI_INDEX.items()},
+    **{name: partial(gaussian_process, name) for name in NOISES},
 }
 
 

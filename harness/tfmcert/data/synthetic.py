@@ -1,29 +1,69 @@
-"""synthetic_mi, the paper's multi-index task (appendix B.2)."""
+"""The paper's synthetic tasks as tables: synthetic_mi (appendix B.2) and the Gaussian process (C.5)."""
 
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+import torch
 
 from tfmcert.data.stream import Stream
+from tfmcert.geometry.manifold import Array
+from tfmcert_controls import gaussian_process as task
 
 ROWS, FEATURES, BUMPS = 8192, 16, 6
 BUMP_WIDTH, NOISE = 0.2, 0.05
+GP_ROWS, GP_WAVES = 2048, 512
 
 
-def synthetic_mi(scaling: Literal["rows", "columns"] = "rows", indices: int = 4, seed: int = 0) -> pd.DataFrame:
-    """Gaussian bumps along a few random directions of the unit cube; the target `y` comes last.
+class MultiIndex:
+    """Gaussian bumps along a few random directions of the unit cube.
 
     `rows` gives each direction unit length, as in the certificate experiments. `columns` divides all of them
     by their largest absolute column sum, as in the others.
     """
-    stream = Stream(seed)
-    A = stream.normal(indices, FEATURES)
-    A /= np.linalg.norm(A, axis=1, keepdims=True) if scaling == "rows" else np.abs(A).sum(0).max()
-    heights = stream.normal(indices, BUMPS)
-    centres = 0.5 * A.sum(1, keepdims=True) + 1.2 * stream.uniform(indices, BUMPS) - 0.6
-    X = stream.uniform(ROWS, FEATURES)
-    bumps = heights * np.exp(-(((X @ A.T)[..., None] - centres) ** 2) / (2 * BUMP_WIDTH**2))
-    y = bumps.sum((1, 2)) + NOISE * stream.normal(ROWS)
+
+    def __init__(self, scaling: Literal["rows", "columns"], indices: int = 4) -> None:
+        self._scaling, self._indices = scaling, indices
+
+    def table(self) -> pd.DataFrame:
+        stream = Stream(0)
+        function = self._draw(stream)
+        X = stream.uniform(ROWS, FEATURES)
+        return _frame(X, _bumps(X, *function) + NOISE * stream.normal(ROWS))
+
+    def signal(self, X: Array) -> Array:
+        """The labels without their noise."""
+        return _bumps(X, *self._draw(Stream(0)))
+
+    def _draw(self, stream: Stream) -> tuple[Array, Array, Array]:
+        A = stream.normal(self._indices, FEATURES)
+        A /= np.linalg.norm(A, axis=1, keepdims=True) if self._scaling == "rows" else np.abs(A).sum(0).max()
+        heights = stream.normal(self._indices, BUMPS)
+        return A, heights, 0.5 * A.sum(1, keepdims=True) + 1.2 * stream.uniform(self._indices, BUMPS) - 0.6
+
+
+MULTI_INDEX = {
+    "synthetic_mi": MultiIndex("rows"),
+    "synthetic_mi_columns": MultiIndex("columns"),
+    **{f"synthetic_mi_{indices}": MultiIndex("columns", indices) for indices in (3, 8, 16)},
+}
+
+
+def _bumps(X: Array, A: Array, heights: Array, centres: Array) -> Array:
+    return (heights * np.exp(-(((X @ A.T)[..., None] - centres) ** 2) / (2 * BUMP_WIDTH**2))).sum((1, 2))
+
+
+def gaussian_process(name: str) -> pd.DataFrame:
+    """One function of the controlled models' task, as a sum of random waves. The three tables share it."""
+    stream = Stream(0)
+    X = stream.uniform(GP_ROWS, task.FEATURES)
+    phases = X @ stream.normal(task.FEATURES, GP_WAVES) / task.LENGTH_SCALE + 2 * np.pi * stream.uniform(GP_WAVES)
+    signal = np.cos(phases) @ stream.normal(GP_WAVES) * np.sqrt(2 / GP_WAVES)
+    outliers = task.contamination(torch.from_numpy(stream.normal(GP_ROWS)), task.NOISES[name]).numpy()
+    contaminated = stream.uniform(GP_ROWS) < task.CONTAMINATION
+    return _frame(X, signal + task.NOISE * stream.normal(GP_ROWS) + outliers * contaminated)
+
+
+def _frame(X: Array, y: Array) -> pd.DataFrame:
     # The last bits of exp and of a matrix product depend on the platform; six decimals do not.
-    return pd.DataFrame(X, columns=[f"x{column}" for column in range(FEATURES)]).assign(y=y.round(6))
+    return pd.DataFrame(X, columns=[f"x{column}" for column in range(X.shape[1])]).assign(y=y.round(6))

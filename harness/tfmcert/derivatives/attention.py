@@ -11,6 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from tfmcert.errors import AssumptionError
 
+REARRANGING = (
+    *("View", "UnsafeView", "Reshape", "Expand", "Clone", "ToCopy", "Alias", "Repeat", "Flip"),
+    *("TBackward", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Slice", "Select", "Index", "Split", "Unbind"),
+)
+"""How the names of autograd's nodes begin, for operations that only move values."""
+
 
 def attention_weights(
     query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, scale: float | torch.Tensor
@@ -119,19 +125,8 @@ def _is_softmax_times_values(node: Node) -> bool:
     """A matrix product of two label-dependent factors, one of them a softmax. A readout has one factor."""
     if not node.name().startswith(("Bmm", "Mm", "Mv", "Dot")) or len(_inputs(node)) < 2:
         return False
-    reshaping = (
-        "View",
-        "UnsafeView",
-        "Reshape",
-        "Expand",
-        "Clone",
-        "Transpose",
-        "Permute",
-        "Unsqueeze",
-        "ToCopy",
-    )
     for factor in _inputs(node):
-        while factor.name().startswith(reshaping):
+        while factor.name().startswith(REARRANGING):
             factor = _inputs(factor)[0]
         if "Softmax" in factor.name():
             return True

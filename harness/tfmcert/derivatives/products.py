@@ -49,6 +49,11 @@ def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
     return predictions.reshape(-1)
 
 
+def predictions_at(g: LabelFunction, labels: torch.Tensor) -> Array:
+    with strict_arithmetic(), torch.no_grad():
+        return finite(evaluate(g, labels), "predictions")
+
+
 def evaluate_with_graph(g: LabelFunction, labels: torch.Tensor, *, may_be_flat: bool = False) -> torch.Tensor:
     """Blocking the attention scores may cut every path from the labels; nothing else may."""
     predictions = evaluate(g, labels)

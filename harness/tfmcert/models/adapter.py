@@ -27,6 +27,10 @@ class Replay:
     """The labels that the package gave the network, shape (n,)."""
     package_prediction: NDArray[Any]
     """What the package's own `predict` returned in that call, in the units of the `y` it was fitted on."""
+    logits: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """Where `predict` ends in a nonlinear head: the labels to what enters it, shape (queries, bins)."""
+    head: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """And those logits to the predictions. Only the `readout-head` measurement needs the two."""
 
 
 class Architecture(ABC):

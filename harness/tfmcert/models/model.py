@@ -63,6 +63,11 @@ class LabelMap:
         return self._mean + self._scale * as_array(predictions, "predictions")
 
 
+def replay_of(g: LabelMap) -> Replay:
+    """For measurements inside the harness; it is no part of a map's public interface."""
+    return g._replay
+
+
 class Model:
     """One model with one set of weights, loaded once for any number of contexts."""
 

@@ -1,6 +1,7 @@
 """TabDPT 1.2 and 1.3. The readout is a softmax over label bins, times the bins' centres."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,8 @@ class TabDPT(Adapter):
             prediction = estimator.predict(X_query)
         captured = call.kwargs.pop("y_src")[0]
 
-        def predict(labels: torch.Tensor) -> torch.Tensor:
-            return bin_mean(network, network(y_src=labels[None], **call.kwargs)[:, 0])
+        def logits(labels: torch.Tensor) -> torch.Tensor:
+            return network(y_src=labels[None], **call.kwargs)[:, 0]
 
-        return Replay(predict, captured, prediction)
+        head = partial(bin_mean, network)
+        return Replay(lambda labels: head(logits(labels)), captured, prediction, logits, head)

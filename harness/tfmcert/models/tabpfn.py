@@ -87,8 +87,10 @@ class TabPFN(Adapter):
         temperature = getattr(estimator, "softmax_temperature_", estimator.softmax_temperature)
         means = bucket_means(estimator.znorm_space_bardist_.borders).to(captured)
 
-        def predict(labels: torch.Tensor) -> torch.Tensor:
-            logits: torch.Tensor = network(features, labels.reshape(captured.shape), **call.kwargs)[:, 0]
-            return (logits / temperature).softmax(-1) @ means
+        def logits(labels: torch.Tensor) -> torch.Tensor:
+            return network(features, labels.reshape(captured.shape), **call.kwargs)[:, 0]
 
-        return Replay(predict, captured.reshape(-1), prediction)
+        def head(values: torch.Tensor) -> torch.Tensor:
+            return (values / temperature).softmax(-1) @ means
+
+        return Replay(lambda labels: head(logits(labels)), captured.reshape(-1), prediction, logits, head)

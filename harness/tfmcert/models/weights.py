@@ -30,6 +30,7 @@ RANDOM_RECIPES = {
     "random": RandomRecipe("released", False, "random copy at released size"),
     "random-unit-gain": RandomRecipe("released", True, "random copy at released size with unit gains"),
     "random-shallow": RandomRecipe("shallow", False, "random copy at released widths, one block per stage"),
+    "random-miniature": RandomRecipe("miniature", False, "random copy at miniature size"),
     "untrained": RandomRecipe("miniature", True, "random copy at miniature size with unit gains"),
 }
 

@@ -1,10 +1,10 @@
 """The gate's outcome as a table, JSON, JUnit XML and Markdown."""
 
-import re
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
+from tfmcert.report.markdown import literal, table_lines
 from tfmcert.report.summary import Summary
 from tfmcert.report.text import count, printable
 from tfmcert.runs.gate import GateOutcome
@@ -84,25 +84,10 @@ def junit(outcome: GateOutcome) -> str:
 
 
 def markdown(outcome: GateOutcome) -> str:
-    lines = [f"### tfmcert gate. {conclusion(outcome)}", "", _row(HEADER), "|---" * len(HEADER) + "|"]
-    lines += [_row(row) for row in rows(outcome)]
+    lines = [f"### tfmcert gate. {conclusion(outcome)}", "", *table_lines(HEADER, rows(outcome))]
     for setting in outcome.settings:
         if setting.failures:
-            lines += ["", f"**{_literal(setting.name)}**", ""]
-            lines += [f"- {_literal(check.message)}" for check in setting.failures]
-            lines += [f"- differs in {_literal(change)}" for change in setting.differences]
+            lines += ["", f"**{literal(setting.name)}**", ""]
+            lines += [f"- {literal(check.message)}" for check in setting.failures]
+            lines += [f"- differs in {literal(change)}" for change in setting.differences]
     return "\n".join(lines) + "\n\n"
-
-
-def _row(cells: list[str]) -> str:
-    return "| " + " | ".join(map(_literal, cells)) + " |"
-
-
-def _literal(text: str) -> str:
-    """Character references are never read as markup, HTML or a link. A `_` inside a word needs none."""
-    one_line = " ".join(printable(text).split())
-    return re.sub(
-        r"[\\`*\[\]<>|&~$@!#]|:(?! )|(?<=www)\.|\b_+|_+\b",
-        lambda m: "".join(f"&#{ord(c)};" for c in m[0]),
-        one_line,
-    )

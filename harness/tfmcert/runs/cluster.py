@@ -48,11 +48,12 @@ class Supplies(WorkerPlugin):
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def attempt(self, unit: Unit, memory: int | None) -> Outcome:
-        weights = self._local.get(unit.setting.weights, unit.setting.weights)
+        named = unit.setting.model_dump(include={"weights", "match_entropy"})
+        paths = {key: self._local.get(weights, weights) for key, weights in named.items()}
         with _ONE_AT_A_TIME:
             if self._threads:
                 torch.set_num_threads(self._threads)
-            local = replace(unit, setting=unit.setting.model_copy(update={"weights": weights}))
+            local = replace(unit, setting=unit.setting.model_copy(update=paths))
             return self._bench.attempt(local, Request(memory))
 
 
@@ -114,7 +115,7 @@ class Cluster:
 
 
 def _checkpoint_files(units: list[Unit]) -> dict[str, dict[str, bytes]]:
-    paths = {Path(unit.setting.weights) for unit in units}
+    paths = {Path(weights) for unit in units for weights in unit.setting.all_weights}
     return {
         str(path): {
             file.relative_to(path.parent).as_posix(): file.read_bytes()

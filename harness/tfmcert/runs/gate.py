@@ -64,7 +64,7 @@ class GateOutcome:
 def gate(run: list[SettingRun], baselines: Baselines | None = None) -> GateOutcome:
     outcomes = [_gate_setting(part, baselines) for part in run]
     if baselines is not None:
-        compared = {(part.setting.drift.against or part.setting.model, part.setting.label) for part in run}
+        compared = {(part.setting.drift.against or part.setting.model, part.setting.dataset) for part in run}
         # A run that names the models to compare with has chosen its part of the baseline.
         chosen = {part.setting.drift.against for part in run}
         for model, dataset in baselines:
@@ -84,7 +84,7 @@ def _gate_setting(part: SettingRun, baselines: Baselines | None) -> SettingOutco
         checks += check_thresholds(setting.thresholds, results_of(records))
     before: list[Record] = []
     if baselines is not None:
-        stored = baselines.get((setting.drift.against or setting.model, setting.label), [])
+        stored = baselines.get((setting.drift.against or setting.model, setting.dataset), [])
         before = [record for record in stored if record]
         if not stored:
             checks.append(Check("baseline", False, "the baseline has no such setting; add it with --update-baseline"))
@@ -92,7 +92,7 @@ def _gate_setting(part: SettingRun, baselines: Baselines | None) -> SettingOutco
             checks += [Check("baseline", False, f"in the baseline, {flaw}") for flaw in flaws]
         elif not faults:
             checks += check_drift(setting.drift, before, records)
-    return SettingOutcome(setting.model, setting.label, checks, records, before)
+    return SettingOutcome(setting.model, setting.dataset, checks, records, before)
 
 
 def results_of(records: Sequence[Record]) -> list[Result]:
@@ -129,7 +129,7 @@ def _fault(record: Record | None) -> str | None:
 def read_baseline(path: Path) -> Baselines:
     """From an earlier run's folder, or from a baseline file."""
     if path.is_dir():
-        return {(part.setting.model, part.setting.label): part.records for part in storage.read_run(path)}
+        return {(part.setting.model, part.setting.dataset): part.records for part in storage.read_run(path)}
     if not path.exists():
         raise InputError(f"there is no baseline at {path}; write one from a good run with --update-baseline")
     grouped: Baselines = defaultdict(list)

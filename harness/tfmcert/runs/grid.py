@@ -1,17 +1,17 @@
-"""Grid files: models times tables, with overrides. Reading one imports and runs nothing that it names."""
+"""Grid files: models times tables times variants, with overrides. Reading one imports and runs nothing it names."""
 
 import tomllib
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from tfmcert.data.sources import is_named, known_name
 from tfmcert.errors import InputError, unknown
-from tfmcert.models import registry
-from tfmcert.models.weights import is_keyword
-from tfmcert.runs.settings import Drift, Options, Setting, Strict, Thresholds, explain
+from tfmcert.models.weights import RANDOM_RECIPES
+from tfmcert.runs.names import model_name, table_fields, weights_from
+from tfmcert.runs.settings import Drift, Options, Setting, Strict, Thresholds, explain, spelling
 
 MAX_BYTES, MAX_UNITS = 2**20, 10_000
 
@@ -30,10 +30,16 @@ def _as_datasets(given: Any) -> Any:
     return [{"data": str(entry)} if isinstance(entry, str | int) else entry for entry in _as_list(given)]
 
 
+Models = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Datasets = Annotated[list[Dataset], BeforeValidator(_as_datasets), Field(min_length=1)]
+
+
 class Shared(Options):
-    """The keys that a grid sets for all its settings, and an override for some."""
+    """The keys that a grid sets for all its settings, and a variant or an override for some."""
 
     contexts: int = 3
+    copies: int | None = Field(default=None, ge=1, le=MAX_UNITS)
+    """Where the weights are a random copy with no seed, one setting for each of the first so many seeds."""
     thresholds: Thresholds = Thresholds()
     drift: Drift = Drift()
 
@@ -43,64 +49,141 @@ class Override(Shared):
     dataset: str | None = None
 
 
+class Variant(Shared):
+    """One more way to measure the grid's models on its tables, or others of its own."""
+
+    name: str
+    models: Models | None = None
+    datasets: Datasets | None = None
+
+
 class Grid(Shared):
-    models: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
-    datasets: Annotated[list[Dataset], BeforeValidator(_as_datasets), Field(min_length=1)]
+    models: Models
+    datasets: Datasets
+    variants: list[Variant] = Field(default_factory=list)
     overrides: list[Override] = Field(default_factory=list)
+    quick: dict[str, Any] | None = None
+    """Keys that replace the grid's own in its quick form."""
+
+    def replacing(self, changes: Mapping[str, Any]) -> Self:
+        given = self.model_dump(exclude_unset=True, exclude={"quick"})
+        return self.model_validate(given | {spelling(key): value for key, value in changes.items()})
+
+    @model_validator(mode="after")
+    def _quick_form_is_a_grid(self) -> Self:
+        try:
+            if self.quick is not None:
+                self.replacing(self.quick)
+        except ValidationError as error:
+            raise ValueError(f"quick: {explain(error)}") from error
+        return self
 
 
-def read_grid(path: Path) -> list[Setting]:
-    """Paths in the file are relative to its own folder."""
+def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None) -> list[Setting]:
+    """Paths in the file are relative to its own folder. `changes` are as for `changed`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is over {MAX_BYTES >> 20} MiB")
-        return expand(Grid.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig"))), path.parent)
+        grid = Grid.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        if quick and grid.quick is None:
+            raise InputError("it has no [quick] table")
+        return expand(changed(grid.replacing(grid.quick or {}) if quick else grid, changes or {}), path.parent)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error
     except OSError as error:
         raise InputError(f"cannot read the grid file {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be a grid") from error
+    except tomllib.TOMLDecodeError as error:
+        advice = "put text in straight quotes and a Windows path in single ones, and write decimals with a point"
+        raise InputError(f"{path} is not valid TOML: {error}; {advice}") from error
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 
 
-def expand(grid: Grid, folder: Path) -> list[Setting]:
-    if len(grid.models) * len(grid.datasets) > MAX_UNITS:
-        raise InputError(f"it has over {MAX_UNITS} settings; split it")
-    models = [model_name(name) for name in grid.models]
-    tables = [table_fields(dataset.data, dataset.target, folder, dataset.name) for dataset in grid.datasets]
-    labels = [table["label"] for table in tables]
-    for kind, names in (("model", models), ("table", labels)):
-        for name, count in Counter(names).items():
-            if count > 1:
-                raise InputError(f"the {kind} {name!r} is listed twice; tables can be told apart with `name`")
-    scopes = [(_among("model", o.model, models), _among("dataset", o.dataset, labels), o) for o in grid.overrides]
+def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
+    """Set keys for the whole grid, in its variants too. Overrides for what is no longer there are dropped.
 
-    settings = []
-    for model in models:
-        for table in tables:
-            layers = [grid, *(o for m, d, o in scopes if m in (None, model) and d in (None, table["label"]))]
-            fields = _merged(layers)
-            fields["weights"] = weights_from(fields.get("weights", grid.weights), folder)
-            settings.append(Setting(model=model, **table, **fields))
-    if (units := sum(setting.contexts for setting in settings)) > MAX_UNITS:
-        raise InputError(f"it asks for {units} contexts in all, and the limit is {MAX_UNITS}; split it")
+    New weights replace the grid's own wherever they are named, so a variant's random copies stay.
+    """
+    changes = {spelling(key): value for key, value in changes.items()}
+    updated = grid.replacing(changes)
+    swap = {grid.weights.lower(): updated.weights}
+
+    def swapped(layer: Shared, leaving_out: set[str]) -> dict[str, Any]:
+        fields = layer.model_dump(exclude_unset=True, exclude=leaving_out)
+        named = {key: fields[key] for key in ("weights", "match_entropy") if fields.get(key)}
+        return fields | {key: swap.get(weights.lower(), weights) for key, weights in named.items()}
+
+    def remains(kind: str, name: str | None, names: list[str]) -> bool:
+        return name is None or kind not in changes or name.lower() in map(str.lower, names)
+
+    labels = [table["label"] for table in _tables(updated.datasets, Path())] if "datasets" in changes else []
+    overrides = [
+        swapped(override, changes.keys() - {"weights"})
+        for override in updated.overrides
+        if remains("models", override.model, updated.models) and remains("datasets", override.dataset, labels)
+    ]
+    variants = [swapped(variant, changes.keys() - {"weights"}) for variant in updated.variants]
+    return updated.replacing({"variants": variants, "overrides": overrides})
+
+
+def expand(grid: Grid, folder: Path) -> list[Setting]:
+    """Settings that share their weights come together, so that those are loaded once."""
+    variants = grid.variants or [Variant(name="")]
+    _distinct("variant", [variant.name for variant in variants])
+    if sum(len(v.models or grid.models) * len(v.datasets or grid.datasets) for v in variants) > MAX_UNITS:
+        raise InputError(f"it has over {MAX_UNITS} settings; split it")
+    models = {v.name: _distinct("model", [model_name(name) for name in v.models or grid.models]) for v in variants}
+    tables = {v.name: _tables(v.datasets or grid.datasets, folder) for v in variants}
+    all_models = list(dict.fromkeys(model for listed in models.values() for model in listed))
+    labels = list(dict.fromkeys(table["label"] for listed in tables.values() for table in listed))
+    scopes = [(_among("model", o.model, all_models), _among("dataset", o.dataset, labels), o) for o in grid.overrides]
+
+    settings, units = [], 0
+    for model in all_models:
+        for variant in (variant for variant in variants if model in models[variant.name]):
+            group = []
+            for table in tables[variant.name]:
+                layers = [
+                    grid,
+                    variant,
+                    *(o for m, d, o in scopes if m in (None, model) and d in (None, table["label"])),
+                ]
+                for fields in _with_weights(_merged(layers), folder):
+                    group.append(Setting(model=model, variant=variant.name, **table, **fields))
+                    if (units := units + group[-1].contexts) > MAX_UNITS:
+                        raise InputError(f"it asks for too many contexts in all: the limit is {MAX_UNITS}; split it")
+            settings += sorted(group, key=lambda setting: setting.copy_seed or 0)
     return settings
 
 
-def model_name(given: str) -> str:
-    return given if ":" in given else registry.canonical(given)
+def _tables(datasets: list[Dataset], folder: Path) -> list[dict[str, Any]]:
+    tables = [table_fields(dataset.data, dataset.target, folder, dataset.name) for dataset in datasets]
+    _distinct("table", [table["label"] for table in tables])
+    return tables
 
 
-def weights_from(given: str, folder: Path) -> str:
-    return given.lower() if is_keyword(given) else str((folder / Path(given).expanduser()).absolute())
+def _distinct(kind: str, names: list[str]) -> list[str]:
+    for name, count in Counter(names).items():
+        if count > 1:
+            advice = "; tables can be told apart with `name`" if kind == "table" else ""
+            raise InputError(f"the {kind} {name!r} is listed twice{advice}")
+    return names
 
 
-def table_fields(given: str, target: str | None, folder: Path, name: str | None = None) -> dict[str, Any]:
-    path = folder / Path(given).expanduser()
-    if is_named(given) or not (path.is_file() or path.suffix):
-        table = known_name(given)
-        return {"data": table, "target": target, "label": name or table}
-    return {"data": str(path.absolute()), "target": target, "label": name or path.name}
+def _with_weights(fields: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+    copies, weights = fields.pop("copies", None), weights_from(fields.pop("weights", Options().weights), folder)
+    if fields.get("match_entropy"):
+        fields["match_entropy"] = weights_from(fields["match_entropy"], folder)
+        if (fields["match_entropy"], weights) == ("miniature", "random"):  # a copy of what it is matched to
+            weights = "random-miniature"
+    if copies and weights in RANDOM_RECIPES:
+        yield from (fields | {"weights": f"{weights}:{seed}", "copy_seed": seed} for seed in range(copies))
+    else:
+        yield fields | {"weights": weights}
 
 
 def _among(kind: str, given: str | None, names: list[str]) -> str | None:
@@ -117,6 +200,9 @@ def _merged(layers: list[Shared]) -> dict[str, Any]:
     """Later layers win, key by key, inside `thresholds` and `drift` too."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        for key, value in layer.model_dump(exclude_unset=True, include=set(Shared.model_fields)).items():
-            merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+        merged = _deep_union(merged, layer.model_dump(exclude_unset=True, include=set(Shared.model_fields)))
     return merged
+
+
+def _deep_union(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    return base | {key: _deep_union(base.get(key, {}), v) if isinstance(v, dict) else v for key, v in over.items()}

@@ -25,7 +25,7 @@ class Document(Stored):
 
 class Weights(Stored):
     kind: str
-    """`pretrained`, `miniature`, `random`, `file`, or `none` for an estimator that has no checkpoint."""
+    """`pretrained`, `miniature`, `random`, `file`, `trained` in the run itself, or `none` for an estimator."""
     description: str
     sha256: str | None = None
     revision: str | None = None

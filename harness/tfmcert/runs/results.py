@@ -1,37 +1,26 @@
-"""Take every measurement that a setting asks for on one context, and put it in stored form."""
+"""Certify a label map, add the analyses that its setting asks for, and put it all in stored form."""
 
-from collections.abc import Collection
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from math import isfinite
 from typing import Any
 
-import numpy as np
 import torch
 
-from tfmcert.black_box.bumps import bump_test, ridge_weights
-from tfmcert.black_box.certification import EstimatorCertification, certify_refitter
-from tfmcert.black_box.refitting import Refitter, predict
 from tfmcert.data.contexts import Context
-from tfmcert.data.features import encode_features
-from tfmcert.derivatives.products import LabelFunction, to_numpy
-from tfmcert.errors import InputError
+from tfmcert.derivatives.memory import explaining_exhaustion
+from tfmcert.derivatives.products import to_numpy
 from tfmcert.geometry.manifold import Array
-from tfmcert.measurements.accuracy import accuracy, score
-from tfmcert.measurements.certification import Certification, certify
+from tfmcert.measurements.accuracy import accuracy
+from tfmcert.measurements.certification import Certification
+from tfmcert.measurements.entropy import match_entropy
 from tfmcert.measurements.figures import Figures
-from tfmcert.measurements.fingerprint import black_box_fingerprint, fingerprint
-from tfmcert.measurements.permutations import permutation_statistics
+from tfmcert.measurements.fingerprint import fingerprint
 from tfmcert.measurements.pictures import pictures
-from tfmcert.measurements.validation import validate
-from tfmcert.models.model import Model, package_call
-from tfmcert.progress import Progress, silent
+from tfmcert.models.model import Model
+from tfmcert.progress import Progress, part, silent
+from tfmcert.runs.analyses import ANALYSES, Case, prefixed
 from tfmcert.runs.records import Operators, Result
-from tfmcert.runs.settings import Options, Setting
-from tfmcert.runs.subjects import Imported, Subject
-
-EXTRA_FITS = 4
-"""Of a black-box budget: one for the accuracy, and three for the fingerprint."""
+from tfmcert.runs.settings import Setting
 
 
 @dataclass(frozen=True)
@@ -43,31 +32,28 @@ class Request:
     with_fingerprint: bool = True
 
 
-def measure(subject: Subject, setting: Setting, context: Context, request: Request) -> tuple[Result, Array | None]:
-    """The result, and the exact Hessians if there are any."""
-    if isinstance(subject, Imported) or setting.method == "black-box":
-        return _black_box(subject, setting, context, request), None
-    g = subject.label_map(context.X, context.y, context.X_query)
-    result, hessians = measure_map(g, g.labels, setting, setting.wanted, request)
-    return _with_figures(result, asdict(accuracy(subject, context))), hessians
-
-
-def measure_map(
-    g: LabelFunction, y: torch.Tensor, options: Options, wanted: Collection[str], request: Request
+def measure_model(
+    model: Model, reference: Model | None, setting: Setting, context: Context, request: Request
 ) -> tuple[Result, Array | None]:
-    found = certify(
-        g,
-        y,
-        "sketch" if options.method == "sketch" else "exact",
-        engine=options.engine,
-        attention="attention" in wanted,
-        sources="sources" in wanted,
-        memory=request.memory,
-        products=options.products,
-        stop_above=options.stop_above,
-        seed=options.seed,
-        progress=request.progress,
-    )
+    """`reference` is the model whose attention entropy this one's is matched to."""
+    g = model.label_map(context.X, context.y, context.X_query)
+    if reference is None:
+        result, hessians = measure_map(Case(g, g.labels, setting, context), request)
+        with explaining_exhaustion():
+            return with_figures(result, asdict(accuracy(model, context))), hessians
+    # The gains belong to these queries, so there is no held-out accuracy.
+    scaled, match = match_entropy(g, g.labels, reference.label_map(context.X, context.y, context.X_query))
+    result, hessians = measure_map(Case(scaled, g.labels, setting), request)
+    return with_figures(result, prefixed("entropy", match)), hessians
+
+
+def measure_map(case: Case, request: Request) -> tuple[Result, Array | None]:
+    """The result, and the exact Hessians if there are any."""
+    g, y, wanted = case.g, case.y, case.setting.wanted
+    analyses = [analysis for name, analysis in ANALYSES.items() if name in wanted]
+    stages = (replace(case, memory=request.memory, progress=part(request.progress, index, 1 + len(analyses)))
+              for index in range(1 + len(analyses)))  # fmt: skip
+    found = next(stages).certify(g, attention="attention" in wanted, sources="sources" in wanted)
     precision = str(y.dtype).removeprefix("torch.")
     if found.verdict == "undecided":
         return Result(verdict=found.verdict, reason=found.reason, precision=precision), None
@@ -80,14 +66,13 @@ def measure_map(
         fingerprint=Operators(**asdict(fingerprint(g, y, found.hessians))) if request.with_fingerprint else None,
         details=_details(found, y),
     )
-    extra: dict[str, Any] = {"products": found.products}
+    figures: dict[str, Any] = {"products": found.products}
     if found.attention:
-        extra |= _prefixed("attention", found.attention)
-    if "validation" in wanted:
-        extra |= _prefixed("validation", validate(g, y, options.seed))
-    if "first-order" in wanted:
-        extra |= asdict(permutation_statistics(g, y, seed=options.seed))
-    return _with_figures(result, extra), found.hessians
+        figures |= prefixed("attention", found.attention)
+    with explaining_exhaustion():
+        for analysis, stage in zip(analyses, stages, strict=True):
+            figures |= analysis(stage)
+    return with_figures(result, figures), found.hessians
 
 
 def _measured(figures: Figures) -> dict[str, float | None]:
@@ -105,59 +90,9 @@ def _details(found: Certification, y: torch.Tensor) -> dict[str, Any]:
     return details
 
 
-def _prefixed(prefix: str, measured: Any) -> dict[str, Any]:
-    return {f"{prefix}_{name}": value for name, value in asdict(measured).items()}
-
-
-def _with_figures(result: Result, figures: dict[str, Any]) -> Result:
-    added = {name: float(v) if isfinite(v) else None for name, v in figures.items() if v is not None}
-    return result.model_copy(update={"figures": result.figures | added})
-
-
-def _black_box(subject: Subject, setting: Setting, context: Context, request: Request) -> Result:
-    X, X_held_out = encode_features(context.X, context.X_held_out)
-    X_query = X_held_out[: setting.queries]
-    with package_call() if isinstance(subject, Model) else nullcontext():
-        fit = _refitter(subject, X, X_query, default=True)
-        labels = context.y.astype(int) if fit.is_classifier else context.y
-        result = measure_refitter(fit, labels, setting, request)
-        if result.verdict == "undecided" or fit.is_classifier:
-            if "bumps" in setting.wanted and fit.is_classifier:
-                raise InputError("the bump test needs continuous labels")
-            return result
-        fit.afresh(labels)
-        figures = asdict(score(predict(fit.estimator, X_held_out)[:, 0], context)) | {"fits": fit.fits}
-        if "bumps" in setting.wanted:
-            member = _refitter(subject, X, X_query, default=False) if isinstance(subject, Model) else None
-            single = member and (lambda y: member(y)[:, 0])
-            test = bump_test(lambda y: fit(y)[:, 0], labels, ridge_weights(X, X_query), single, setting.seed)
-            figures |= _prefixed("bumps", test)
-    return _with_figures(result, figures)
-
-
-def _refitter(subject: Subject, X: Array, X_query: Array, *, default: bool) -> Refitter:
-    if isinstance(subject, Imported):
-        return Refitter(subject.estimator, X, X_query)
-    return Refitter(lambda: subject.estimator(default=default), X, X_query)
-
-
-def measure_refitter(fit: Refitter, y: Any, options: Options, request: Request) -> Result:
-    found = certify_refitter(fit, y, options.budget - EXTRA_FITS, options.seed, request.progress)
-    if found.verdict == "undecided":
-        return Result(verdict=found.verdict, reason=found.reason)
-    result = Result(
-        verdict=found.verdict,
-        reason=found.reason,
-        engine="black-box",
-        fingerprint=Operators(**asdict(black_box_fingerprint(fit, np.asarray(y))))
-        if request.with_fingerprint
-        else None,
-        details=_witness(found),
-    )
-    low, high = found.effect_interval
-    figures = {"effect": found.effect, "effect_low": low, "effect_high": high, "floor": found.floor}
-    return _with_figures(result, figures | {"nonlinear_effect": found.nonlinear_effect, "fits": fit.fits})
-
-
-def _witness(found: EstimatorCertification) -> dict[str, Any]:
-    return {"witness": asdict(found.witness) | {"labels": found.witness.labels.tolist()}} if found.witness else {}
+def with_figures(result: Result, measured: dict[str, Any]) -> Result:
+    """Numbers join the figures and lists the details. None was not measured."""
+    lists = {name: value for name, value in measured.items() if isinstance(value, list)}
+    numbers = {name: value for name, value in measured.items() if value is not None and name not in lists}
+    figures = {name: float(value) if isfinite(value) else None for name, value in numbers.items()}
+    return result.model_copy(update={"figures": result.figures | figures, "details": result.details | lists})

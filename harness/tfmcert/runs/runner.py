@@ -30,6 +30,10 @@ class Tally:
     exit_code: int = 0
     """That of bad input only if nothing else went wrong."""
 
+    def __str__(self) -> str:
+        rest = f"{len(self.undecided)} undecided, {len(self.failed)} failed"
+        return f"{self.measured} measured, {self.reused} unchanged, {rest}"
+
 
 def in_process(units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Outcome]]:
     bench = Bench()

@@ -1,20 +1,40 @@
 """What to measure and what to require of it. Grid files, records and baselines all speak in these terms."""
 
 import difflib
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MAX_CONTEXTS, MAX_QUERIES, MAX_ROWS = 1000, 256, 20_000
 
-Measurement = Literal["attention", "sources", "validation", "first-order", "bumps"]
+CONTROLLED = "controlled-"
+"""Begins the name of each small transformer that a run trains for itself."""
+
+Measurement = Literal[
+    "attention",
+    "sources",
+    "validation",
+    "first-order",
+    "probes",
+    "forward-differences",
+    "readout-head",
+    "attention-patch",
+    "surrogates",
+    "replacement",
+    "comparators",
+    "local-model",
+    "bumps",
+]
 NEEDS_METHOD: dict[Measurement, tuple[str, ...]] = {
+    **dict.fromkeys(get_args(Measurement), ("exact", "sketch")),
     "attention": ("exact",),
     "sources": ("exact",),
-    "validation": ("exact", "sketch"),
-    "first-order": ("exact", "sketch"),
     "bumps": ("black-box",),
 }
+
+
+def spelling(key: object) -> str:
+    return str(key).lower().replace("-", "_")
 
 
 class Strict(BaseModel):
@@ -27,7 +47,7 @@ class Strict(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        spelled = {str(key).lower().replace("-", "_"): value for key, value in given.items()}
+        spelled = {spelling(key): value for key, value in given.items()}
         if len(spelled) < len(given):
             raise ValueError("one key is given twice, in two spellings")
         for key in spelled.keys() - cls.model_fields.keys():
@@ -50,6 +70,9 @@ class Thresholds(Strict):
     max_nmse: float | None = Field(default=None, ge=0)
     max_nmse_over_ridge: float | None = Field(default=None, ge=0)
     validation: bool = False
+    at_least: dict[str, float] = {}
+    """Bounds on any other figure of a record, by its name."""
+    at_most: dict[str, float] = {}
 
 
 class Drift(Strict):
@@ -84,6 +107,13 @@ class Options(Strict):
     budget: int = Field(default=40, ge=24, le=10_000)
     """Fits of a black-box estimator in all, with those for its accuracy and its fingerprint."""
     measurements: tuple[Measurement, ...] = ()
+    probes: int = Field(default=64, ge=4, le=4096)
+    draws: int = Field(default=300, ge=12, le=100_000)
+    """Label vectors for a surrogate or a local model, those held out included."""
+    steps: int = Field(default=4000, ge=1, le=1_000_000)
+    """Of a controlled model's training."""
+    match_entropy: str | None = None
+    """Other weights of the same size, whose attention entropy the model's scores are scaled to."""
     device: str = "cpu"
     save_hessians: bool = False
 
@@ -96,14 +126,27 @@ class Setting(Options):
     """A table's name, or a file's path."""
     target: str | None = None
     label: str
-    """What the table is called in records and baselines."""
+    """What the table is called."""
+    variant: str = ""
+    copy_seed: int | None = None
+    """Tells apart the random copies that one grid entry asks for."""
     contexts: int = Field(default=3, ge=1, le=MAX_CONTEXTS)
     thresholds: Thresholds = Thresholds()
     drift: Drift = Drift()
 
     @property
+    def dataset(self) -> str:
+        """What records and baselines are matched on, beside the model."""
+        marks = [self.variant, "" if self.copy_seed is None else f"copy {self.copy_seed}"]
+        return f"{self.label} [{', '.join(filter(None, marks))}]" if any(marks) else self.label
+
+    @property
     def name(self) -> str:
-        return f"{self.model} on {self.label}"
+        return f"{self.model} on {self.dataset}"
+
+    @property
+    def all_weights(self) -> list[str]:
+        return [self.weights, *filter(None, [self.match_entropy])]
 
     @property
     def wanted(self) -> frozenset[Measurement]:
@@ -123,6 +166,8 @@ class Setting(Options):
             raise ValueError("only a sketch can stop early")
         if self.save_hessians and self.method != "exact":
             raise ValueError("only the exact method has Hessians to save")
+        if self.method == "black-box" and (self.match_entropy or self.model.startswith(CONTROLLED)):
+            raise ValueError("controlled models and match_entropy need the method exact or sketch")
         if ":" in self.model and self.method != "black-box":
             raise ValueError(f"{self.model} is not an adapted model, so it needs the method black-box")
         return self

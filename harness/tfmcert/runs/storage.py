@@ -87,8 +87,8 @@ class NewerFormatError(InputError):
 
 def record_name(setting: Setting, context: int) -> str:
     """Safe on every file system, and different for names that differ only in what had to be replaced."""
-    readable = re.sub(r"[^A-Za-z0-9.]+", "-", f"{setting.model[-60:]}-{setting.label[:60]}").strip(".-")
-    return f"{readable}-{text_digest(repr((setting.model, setting.label)))[:6]}-{context}.json"
+    readable = re.sub(r"[^A-Za-z0-9.]+", "-", f"{setting.model[-60:]}-{setting.dataset[:60]}").strip(".-")
+    return f"{readable}-{text_digest(repr((setting.model, setting.dataset)))[:6]}-{context}.json"
 
 
 def text_digest(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a setting's `model` names: an adapted model with its weights, or any estimator by `module:attribute`."""
+"""What a setting's `model` names: an adapted model with its weights, a controlled one, or any `module:attribute`."""
 
 import hashlib
 import inspect
@@ -6,6 +6,7 @@ import pkgutil
 import platform
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +16,7 @@ from tfmcert.black_box.refitting import is_classifier, private_copy
 from tfmcert.errors import InputError, summary
 from tfmcert.models.model import Model
 from tfmcert.runs.records import Weights
-from tfmcert.runs.settings import Setting
+from tfmcert.runs.settings import CONTROLLED
 
 ALWAYS_RECORDED = ("tfmcert", "torch", "numpy", "scikit-learn")
 
@@ -35,16 +36,27 @@ class Imported:
         self.is_classifier = is_classifier(made)
 
 
-Subject = Model | Imported
+@dataclass(frozen=True)
+class Controlled:
+    """A small transformer that is trained anew for each context."""
+
+    wiring: str
 
 
-def load_subject(setting: Setting) -> Subject:
-    return Imported(setting.model) if ":" in setting.model else Model(setting.model, setting.weights, setting.device)
+Subject = Model | Imported | Controlled
+
+
+def load_subject(model: str, weights: str, device: str) -> Subject:
+    if model.startswith(CONTROLLED):
+        return Controlled(model.removeprefix(CONTROLLED))
+    return Imported(model) if ":" in model else Model(model, weights, device)
 
 
 def weights_of(subject: Subject) -> Weights:
     if isinstance(subject, Imported):
         return Weights(kind="none", description="no checkpoint")
+    if isinstance(subject, Controlled):
+        return Weights(kind="trained", description="trained from scratch in the run")
     checkpoint = subject.checkpoint
     return Weights(
         kind=checkpoint.kind,
@@ -58,6 +70,8 @@ def packages_of(subject: Subject) -> dict[str, str]:
     if isinstance(subject, Imported):
         modules = subject.modules
         own = [name for module in modules for name in _distributions().get(module, [])]
+    elif isinstance(subject, Controlled):
+        own, modules = [], ["tfmcert_controls"]
     else:
         own = [subject.adapter.package]
         modules = [subject.adapter.package.replace("-", "_"), _top_level(type(subject.adapter).__module__)]

@@ -32,5 +32,7 @@ def check_thresholds(thresholds: Thresholds, results: list[Result]) -> Iterator[
     if thresholds.max_nmse_over_ridge is not None:
         relative = nmse / ridge if nmse is not None and ridge else None
         yield bound("NMSE over ridge's", relative, "at most", thresholds.max_nmse_over_ridge)
+    yield from (bound(name, means.get(name), "at least", limit) for name, limit in thresholds.at_least.items())
+    yield from (bound(name, means.get(name), "at most", limit) for name, limit in thresholds.at_most.items())
     if thresholds.validation:
         yield bound("the fraction of contexts that validate", means.get("validation_passed"), "at least", 1.0)

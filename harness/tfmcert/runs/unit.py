@@ -11,10 +11,13 @@ from tfmcert.data.sources import load_table
 from tfmcert.data.table import Table
 from tfmcert.errors import TfmcertError, TfmcertWarning, summary
 from tfmcert.geometry.manifold import Array
-from tfmcert.runs.records import Inputs, Record
-from tfmcert.runs.results import Request, measure
+from tfmcert.models.model import Model
+from tfmcert.runs.black_box import measure_black_box
+from tfmcert.runs.controlled import measure_controlled
+from tfmcert.runs.records import Inputs, Record, Result
+from tfmcert.runs.results import Request, measure_model
 from tfmcert.runs.settings import Options, Setting
-from tfmcert.runs.subjects import Imported, Subject, load_subject, packages_of, platform_of, weights_of
+from tfmcert.runs.subjects import Controlled, Imported, Subject, load_subject, packages_of, platform_of, weights_of
 
 
 @dataclass(frozen=True)
@@ -49,22 +52,26 @@ class Bench:
     def __init__(self) -> None:
         self._loaded: dict[tuple[str, str, str], Subject] = {}
 
-    def subject(self, setting: Setting) -> Subject:
-        key = setting.model, setting.weights, setting.device
-        if key not in self._loaded:
-            self._loaded.clear()  # first, so that two models are never in memory together
-            self._loaded[key] = load_subject(setting)
-        return self._loaded[key]
+    def subjects(self, setting: Setting) -> list[Subject]:
+        """The setting's own, and then the one whose entropy it is matched to."""
+        keys = [(setting.model, weights, setting.device) for weights in setting.all_weights]
+        # First, so that models that are done with are never in memory beside the next.
+        self._loaded = {key: subject for key, subject in self._loaded.items() if key in keys}
+        for key in keys:
+            if key not in self._loaded:
+                self._loaded[key] = load_subject(*key)
+        return [self._loaded[key] for key in keys]
 
     def do(self, unit: Unit, request: Request) -> Outcome:
         setting, started = unit.setting, time.perf_counter()
-        subject = self.subject(setting)
+        subject, *references = self.subjects(setting)
         # The weights are named by their hash, not by where they lie.
         options = setting.model_dump(mode="json", include=set(Options.model_fields) - {"weights"})
+        options["match_entropy"] = next((weights_of(other).model_dump() for other in references), None)
         inputs = Inputs(
             weights=weights_of(subject),
             packages=packages_of(subject),
-            platform=platform_of("cpu" if isinstance(subject, Imported) else subject.device),
+            platform=platform_of(subject.device if isinstance(subject, Model) else "cpu"),
             context_digest=unit.context.digest,
             options=options | {"measurements": sorted(setting.wanted)},
         )
@@ -73,10 +80,10 @@ class Bench:
             return Outcome(None)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TfmcertWarning)
-            result, hessians = measure(subject, setting, unit.context, request)
+            result, hessians = _measure(subject, references, unit, request)
         record = Record(
             model=setting.model,
-            dataset=setting.label,
+            dataset=setting.dataset,
             context=unit.index,
             inputs=inputs,
             result=result,
@@ -95,7 +102,17 @@ class Bench:
             return failure(unit.setting, unit.index, error)
 
 
+def _measure(subject: Subject, references: list[Subject], unit: Unit, request: Request) -> tuple[Result, Array | None]:
+    setting, context = unit.setting, unit.context
+    if isinstance(subject, Controlled):
+        return measure_controlled(subject.wiring, setting, unit.index, context, request)
+    if isinstance(subject, Imported) or setting.method == "black-box":
+        return measure_black_box(subject, setting, context, request), None
+    reference = next((other for other in references if isinstance(other, Model)), None)
+    return measure_model(subject, reference, setting, context, request)
+
+
 def failure(setting: Setting, index: int, error: BaseException) -> Outcome:
     cause = str(error) if isinstance(error, TfmcertError) else summary(error)
-    record = Record(model=setting.model, dataset=setting.label, context=index, error=cause)
+    record = Record(model=setting.model, dataset=setting.dataset, context=index, error=cause)
     return Outcome(record, exit_code=getattr(error, "exit_code", TfmcertError.exit_code))

@@ -1,0 +1,74 @@
+"""The two kinds of table that every experiment shows: its settings, and the paper's claims."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+from tfmcert.report.experiment import Table
+from tfmcert.report.findings import SETTING, Findings, by_setting
+from tfmcert.report.text import figure
+
+
+def number(value: float) -> str:
+    return "-" if pd.isna(value) else figure(value)
+
+
+def span(values: pd.Series) -> str:
+    low, high = number(values.min()), number(values.max())
+    return low if low == high else f"{low} to {high}"
+
+
+def spread(values: pd.Series) -> str:
+    """The mean, and the sample deviation if there is one."""
+    return number(values.mean()) + (f" ± {values.std():.2g}" if len(values) > 1 else "")
+
+
+def tally(holds: pd.Series) -> str:
+    return f"{holds.sum():.0f} of {len(holds)}" if len(holds) else "-"
+
+
+def ranges(values: pd.Series) -> pd.Series:
+    return by_setting(values).agg(span)
+
+
+def across(values: pd.Series, *levels: str) -> pd.Series:
+    """Means over everything but `levels`, by which series of different variants line up."""
+    return values.groupby(level=list(levels), sort=False).mean()
+
+
+@cache
+def _published() -> pd.DataFrame:
+    return pd.read_csv(Path(__file__).with_name("published.csv"), comment="#", dtype=str, index_col=["model", "table"])
+
+
+def settings(title: str, findings: Findings, columns: Mapping[str, str | pd.Series]) -> Table:
+    """One row per setting. A column is a figure's name or a series, and the paper's figure follows in brackets."""
+    series = {label: findings[column] if isinstance(column, str) else column for label, column in columns.items()}
+    keys = [key for key in dict.fromkeys(f.key for f in findings.found) if any(key in s.index for s in series.values())]
+    # A level that is the same in every row says nothing, though the weights are always named.
+    shown = [i for i, level in enumerate(SETTING) if level not in ("variant", "rows") or len({k[i] for k in keys}) > 1]
+    cited = False
+
+    def cell(label: str, key: tuple[str, str, str, str, int]) -> str:
+        nonlocal cited
+        value, name, published = series[label].get(key), columns[label], _published()
+        text = value if isinstance(value, str) else number(value)
+        # The paper calls both scalings of its synthetic task by one name.
+        paper = (
+            published[name].get((key[0], key[1].removesuffix("_columns")))
+            if isinstance(name, str) and name in published
+            else None
+        )
+        cited |= isinstance(paper, str)
+        return f"{text} ({paper})" if isinstance(paper, str) else text
+
+    rows = [[*(str(key[index]) for index in shown), *(cell(label, key) for label in columns)] for key in keys]
+    note = "; in brackets, the paper's figure for the released checkpoint" if cited else ""
+    return Table(title + note, [*(SETTING[index] for index in shown), *columns], rows, len(shown))
+
+
+def claims(*rows: tuple[str, str, str], title: str = "Beside the paper") -> Table:
+    """Each row is what is claimed, our figure and the paper's."""
+    return Table(title, ["", "here", "paper"], rows)
