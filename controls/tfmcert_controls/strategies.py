@@ -79,6 +79,7 @@ def controls(
     """Maps of one kind, or of any, with outputs from 1e-6 to 1e6, at labels drawn from `at`."""
     builders: dict[Kind, Callable[..., Control]] = {"affine": affine, "separable": separable, "coupled": coupled}
     y = draw(labels() if at is None else at)
-    control = builders[kind or draw(st.sampled_from(list(builders)))](y, draw(_seeds))
+    build = builders[kind] if kind else draw(st.sampled_from(list(builders.values())))
+    control = build(y, draw(_seeds))
     extension = draw(st.one_of(extensions(y, max_strength), st.none()))
     return replace(control, extension=extension, scale=10.0 ** draw(st.integers(-6, 6)))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tfmcert
-from tfmcert.data import files
+from tfmcert.data import features, files
 from tfmcert.data.features import encode_features
 from tfmcert.data.sources import load_table
 
@@ -29,8 +29,8 @@ VARIANTS = {
     "accounting negatives": CLEAN.replace("-0.25", "(0.25)"),
     "full-width digits": CLEAN.replace("1.5", "\uff11.\uff15"),
     "currency": CLEAN.replace("980.25", "$980.25"),
-    "title and blank rows": "Sales, 2024\n\n" + CLEAN.replace("\n", "\n\n,,,\n"),
-    "padded title and a trailing separator": "Sales,,,,\n" + CLEAN.replace("\n", ",\n"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "a trailing separator": CLEAN.replace("\n", ",\n"),
     "missing markers": CLEAN.replace("\n,blue", "\n?,blue").replace("12,,", "12,NA,"),
     "spaces": CLEAN.replace(",", " , ").replace("dark ,  red", "dark, red"),
     "day first": FRAME.to_csv(index=False, date_format="%d.%m.%Y"),
@@ -49,6 +49,30 @@ def assert_read_right(path):
 def test_text_variants(tmp_path, name):
     (tmp_path / "t.csv").write_text(VARIANTS[name], newline="")
     assert_read_right(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("title", ["Sales, 2024\n\n", "Sales,,,\n"])
+def test_a_title_is_left_out_and_reported(tmp_path, title):
+    (tmp_path / "t.csv").write_text(title + CLEAN)
+    with pytest.warns(tfmcert.TfmcertWarning, match="line 1 of t.csv is taken as a title"):
+        assert_read_right(tmp_path / "t.csv")
+
+
+def test_a_workbook_is_read_if_it_has_one_table(tmp_path):
+    for name, other in (("one.xlsx", pd.DataFrame({"Read me": ["Prices in euros"]})), ("two.xlsx", FRAME)):
+        with pd.ExcelWriter(tmp_path / name) as workbook:
+            other.to_excel(workbook, sheet_name="first", index=False)
+            FRAME.to_excel(workbook, sheet_name="sales", index=False)
+    assert_read_right(tmp_path / "one.xlsx")
+    with pytest.raises(tfmcert.InputError, match=r"sheets \['first', 'sales'\]"):
+        load_table(tmp_path / "two.xlsx")
+
+
+@pytest.mark.parametrize("odd", ["{} kg", "{}:30", "?"])
+def test_numbers_never_become_categories_silently(odd):
+    frame = pd.DataFrame({"weight": [odd.format(n) if "{}" in odd or not n else str(n) for n in range(20)]})
+    with pytest.warns(tfmcert.TfmcertWarning, match="'weight' is read as categories"):
+        encode_features(frame, frame)
 
 
 def test_other_containers(tmp_path):
@@ -89,6 +113,7 @@ def test_row_names_are_left_out_with_a_warning(tmp_path):
         (b"a;b\n1,5;1.5\n2;2\n", "mixes decimal"),
         (b"a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", "line 3 .* under no column name"),
+        (b"a,b\nx,1\ny,2\nTotal,3\n", "line 4 .* 'Total' row"),
         ("größe,b\n1,2\n".encode("latin-1"), "not UTF-8"),
     ],
 )
@@ -105,8 +130,22 @@ def test_a_damaged_container_is_refused(tmp_path, name):
         load_table(tmp_path / name)
 
 
-def test_the_size_limit_covers_decompressed_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1000)
-    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode() * 100))
-    with pytest.raises(tfmcert.InputError, match="is over"):
-        load_table(tmp_path / "t.csv.gz")
+@pytest.mark.parametrize(
+    ("module", "limit", "value", "cause", "names"),
+    [
+        (files, "MAX_BYTES", 15_000, "is over", ["t.csv", "t.csv.gz", "t.xlsx"]),
+        (files, "MAX_CELLS", 1000, "over 1,000 cells", ["t.csv", "t.csv.gz", "t.parquet"]),
+        (features, "MAX_FEATURES", 2, "features, and the limit is 2", ["t.csv", "t.xlsx", "t.parquet"]),
+    ],
+)
+def test_limits_hold_for_what_a_file_unpacks_to(tmp_path, monkeypatch, module, limit, value, cause, names):
+    large = pd.DataFrame(np.tile([[1000.5, 2000, 3000, 4000], [1, 2, 3, 4]], (250, 1)), columns=list("abcd"))
+    large.to_csv(tmp_path / "t.csv", index=False, float_format="%.6f")
+    large.to_csv(tmp_path / "t.csv.gz", index=False, float_format="%.6f")
+    large.to_excel(tmp_path / "t.xlsx", index=False)
+    large.to_parquet(tmp_path / "t.parquet")
+    monkeypatch.setattr(module, limit, value)
+    monkeypatch.setattr(files, "parse_cells", lambda *_: pytest.fail("the cells were parsed"))
+    for name in names:
+        with pytest.raises(tfmcert.InputError, match=cause):
+            load_table(tmp_path / name)

@@ -44,6 +44,11 @@ def test_overrides_paths_and_spellings(tmp_path):
         ("[thresholds]\nmax_nmse = nan", {}, "max_nmse"),
         ("[thresholds]\nmin_x_sep_share = 30", {}, "less than or equal to 1"),
         ("[[overrides]]\nmodel = 'tabfm'", {}, "unknown model in an override"),
+        ("[thresholds]\nseed = 1", {}, "goes above the first"),
+        ("[thresholds]\nmax_nmse = 0,5", {}, "line 8.*decimals with a point"),
+        ("method = \u201csketch\u201d", {}, "straight quotes"),
+        ("seed = " + "[" * 5000, {}, "nested too deeply"),
+        ("copies = 10_000", dict(weights="random"), "limit is 10000"),
         ("ROWS = 3", {}, "given twice"),
         ("rows = = 3", {}, "line 7"),
         ("", dict(models=["tabicl"]), "did you mean 'tabicl-v2'"),
@@ -59,6 +64,13 @@ def test_overrides_paths_and_spellings(tmp_path):
 def test_a_bad_grid_is_refused_with_its_cause(grid, extra, changes, cause):
     with pytest.raises(tfmcert.InputError, match=cause):
         read_grid(grid(extra, **changes))
+
+
+def test_keywords_in_any_spelling(grid):
+    clean = read_grid(grid("thresholds.verdict = 'joint'", method="sketch", measurements=["first-order"]))
+    assert (
+        read_grid(grid("Thresholds.Verdict = 'JOINT'", method="Sketch", measurements="First_Order", rows="24")) == clean
+    )
 
 
 def test_reading_a_grid_imports_nothing_that_it_names(grid):

@@ -55,6 +55,9 @@ def main(arguments: list[str] | None = None) -> None:
         except TfmcertError as error:
             note(f"error: {error}")
             sys.exit(error.exit_code)
+        except MemoryError:
+            note("error: ran out of memory; use a smaller table, fewer rows or a smaller grid")
+            sys.exit(TfmcertError.exit_code)
         except Exception:  # a bug; Python's own exit code for it would read as a failed gate
             traceback.print_exc()
             sys.exit(TfmcertError.exit_code)

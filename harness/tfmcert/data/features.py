@@ -1,12 +1,22 @@
 """Features as every package accepts them: one float matrix, NaN where a value is missing."""
 
+import re
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.geometry.manifold import Array
+
+MAX_FEATURES = 5000
+FEW_CATEGORIES = 10
+
+
+def check_width(name: str, features: int) -> None:
+    if features > MAX_FEATURES:
+        raise InputError(f"{name} has {features:,} features, and the limit is {MAX_FEATURES:,}; select some")
 
 
 def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
@@ -47,6 +57,7 @@ def _as_frame(values: Any, name: str) -> pd.DataFrame:
         values = values.detach().cpu().numpy()
     if np.ndim(values) != 2 or 0 in np.shape(values):
         raise InputError(f"{name} must have shape (rows, features), not {np.shape(values)}")
+    check_width(name, np.shape(values)[1])
     return pd.DataFrame(values).infer_objects()
 
 
@@ -60,6 +71,20 @@ def _encode(context: pd.Series, queries: pd.Series) -> Array:
         numbers = pd.to_numeric(both)
     except (TypeError, ValueError):
         ranks = {text: rank for rank, text in enumerate(sorted(set(map(str, context.dropna()))))}
+        _warn_if_meant_as_numbers(context.name, list(ranks))
         numbers = both.astype(object).map(lambda value: ranks.get(str(value), np.nan))
     encoded: Array = numbers.to_numpy(dtype=np.float64, na_value=np.nan)
     return encoded
+
+
+def _warn_if_meant_as_numbers(column: object, categories: list[str]) -> None:
+    """Numbers with units, dates in mixed spellings, or a stray marker in a frame or a Parquet file."""
+    numeric = [text for text in categories if re.match(r"\W*\d", text)]
+    if len(numeric) > max(FEW_CATEGORIES, len(categories) / 2):
+        example = next((text for text in categories if not re.fullmatch(r"[-+.\deE]*\d", text)), numeric[0])
+        warnings.warn(
+            f"column {column!r} is read as categories because of values such as {example!r:.40}; "
+            "if it holds quantities, write them as plain numbers and dates as YYYY-MM-DD",
+            TfmcertWarning,
+            stacklevel=2,
+        )

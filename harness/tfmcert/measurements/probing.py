@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.certificates import norm, ratio, share
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.probes import ProbeEstimate, probe_estimate, tangent_probes
 from tfmcert.progress import Progress, part, silent
+
+Columns = slice | NDArray[np.intp]
 
 RESAMPLES, NULL_TRIALS = 400, 400
 NORM_PROBES = 16
@@ -42,10 +45,10 @@ def probe(g: LabelFunction, y: torch.Tensor, count: int = 64, seed: int = 0, pro
     full, gradients = _products(g, y, probes, part(progress, 0, 2), block_scores=False)
     blocked, _ = _products(g, y, probes, part(progress, 1, 2), block_scores=True)
 
-    def estimates(products: Array, chosen: slice | Array) -> list[ProbeEstimate]:
+    def estimates(products: Array, chosen: Columns) -> list[ProbeEstimate]:
         return [probe_estimate(space, probes[:, chosen], one[:, chosen]) for one in products]
 
-    def drop(name: str, chosen: slice | Array) -> float:
+    def drop(name: str, chosen: Columns) -> float:
         pairs = zip(estimates(full, chosen), estimates(blocked, chosen), strict=True)
         return float(np.mean([ratio(getattr(a, name) - getattr(b, name), getattr(a, name)) for a, b in pairs]))
 

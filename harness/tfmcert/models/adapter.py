@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -67,6 +68,8 @@ class Adapter(ABC):
     """The precision in which the package standardizes raw labels."""
     scale_epsilon: float = 0.0
     """What the package adds to the standard deviation."""
+    inference: Mapping[str, str] = MappingProxyType({})
+    """The package's options that decide how the differentiated member predicts, for the record."""
     architecture: Architecture | None = None
 
     def download(self) -> Path:

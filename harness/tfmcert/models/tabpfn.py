@@ -14,6 +14,9 @@ from tfmcert.models.adapter import Adapter, Replay, capture_call
 from tfmcert.models.hub import WITHOUT_DOWNLOAD
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
 
+FIT_MODE = "fit_preprocessors"
+"""With a key-value cache, `predict` would not pass the labels to the network at all."""
+
 
 class TabPFN(Adapter):
     package = "tabpfn"
@@ -21,6 +24,7 @@ class TabPFN(Adapter):
 
     def __init__(self, generation: str) -> None:
         self.generation = generation
+        self.inference = {"fit_mode": FIT_MODE}
         self.versions = ">=9.0" if generation == "v3.5" else ">=8.1"  # releases before 8.1 send telemetry
         self.architecture = TabPFNArchitecture(generation)
 
@@ -64,7 +68,7 @@ class TabPFN(Adapter):
             device=device,
             inference_precision=torch.float32,  # "auto" means bfloat16, on recent CPUs too
             memory_saving_mode=False,
-            fit_mode="fit_preprocessors",
+            fit_mode=FIT_MODE,
             ignore_pretraining_limits=True,  # lifts the cap of 1,000 rows on a CPU
             random_state=0,
         )

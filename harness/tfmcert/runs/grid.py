@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from tfmcert.errors import InputError, unknown
 from tfmcert.models.weights import RANDOM_RECIPES
 from tfmcert.runs.names import model_name, table_fields, weights_from
-from tfmcert.runs.settings import Drift, Options, Setting, Strict, Thresholds, explain, spelling
+from tfmcert.runs.settings import Drift, Options, Setting, Strict, Thresholds, as_list, explain, spelling
 
 MAX_BYTES, MAX_UNITS = 2**20, 10_000
 
@@ -22,15 +22,11 @@ class Dataset(Strict):
     name: str | None = None
 
 
-def _as_list(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
-
-
 def _as_datasets(given: Any) -> Any:
-    return [{"data": str(entry)} if isinstance(entry, str | int) else entry for entry in _as_list(given)]
+    return [{"data": str(entry)} if isinstance(entry, str | int) else entry for entry in as_list(given)]
 
 
-Models = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Models = Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
 Datasets = Annotated[list[Dataset], BeforeValidator(_as_datasets), Field(min_length=1)]
 
 

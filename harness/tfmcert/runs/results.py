@@ -39,8 +39,9 @@ def measure_model(
     g = model.label_map(context.X, context.y, context.X_query)
     if reference is None:
         result, hessians = measure_map(Case(g, g.labels, setting, context), request)
+        about = {"inference": dict(model.adapter.inference) or None}
         with explaining_exhaustion():
-            return with_figures(result, asdict(accuracy(model, context))), hessians
+            return with_figures(result, asdict(accuracy(model, context)) | about), hessians
     # The gains belong to these queries, so there is no held-out accuracy.
     scaled, match = match_entropy(g, g.labels, reference.label_map(context.X, context.y, context.X_query))
     result, hessians = measure_map(Case(scaled, g.labels, setting), request)
@@ -91,8 +92,8 @@ def _details(found: Certification, y: torch.Tensor) -> dict[str, Any]:
 
 
 def with_figures(result: Result, measured: dict[str, Any]) -> Result:
-    """Numbers join the figures and lists the details. None was not measured."""
-    lists = {name: value for name, value in measured.items() if isinstance(value, list)}
-    numbers = {name: value for name, value in measured.items() if value is not None and name not in lists}
+    """Numbers join the figures and anything larger the details. None was not measured."""
+    details = {name: value for name, value in measured.items() if isinstance(value, list | dict)}
+    numbers = {name: value for name, value in measured.items() if value is not None and name not in details}
     figures = {name: float(value) if isfinite(value) else None for name, value in numbers.items()}
-    return result.model_copy(update={"figures": result.figures | figures, "details": result.details | lists})
+    return result.model_copy(update={"figures": result.figures | figures, "details": result.details | details})

@@ -1,9 +1,9 @@
 """What to measure and what to require of it. Grid files, records and baselines all speak in these terms."""
 
 import difflib
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_CONTEXTS, MAX_QUERIES, MAX_ROWS = 1000, 256, 20_000
 
@@ -33,8 +33,22 @@ NEEDS_METHOD: dict[Measurement, tuple[str, ...]] = {
 }
 
 
+WHOLE_GRID_KEYS = ("models", "datasets", "weights", "rows", "contexts", "queries", "seed", "method", "measurements")
+KEYWORD_KEYS = ("method", "engine", "measurements", "verdict", "device")
+
+
 def spelling(key: object) -> str:
     return str(key).lower().replace("-", "_")
+
+
+def _keywords(given: Any) -> Any:
+    if isinstance(given, list):
+        return list(map(_keywords, given))
+    return given.strip().lower().replace("_", "-") if isinstance(given, str) else given
+
+
+def as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
 
 
 class Strict(BaseModel):
@@ -52,8 +66,9 @@ class Strict(BaseModel):
             raise ValueError("one key is given twice, in two spellings")
         for key in spelled.keys() - cls.model_fields.keys():
             (nearest,) = difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0)
-            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}")
-        return spelled
+            misplaced = "; a key of the whole grid goes above the first [table]" * (key in WHOLE_GRID_KEYS)
+            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}{misplaced}")
+        return {key: _keywords(value) if key in KEYWORD_KEYS else value for key, value in spelled.items()}
 
 
 class Thresholds(Strict):
@@ -106,7 +121,7 @@ class Options(Strict):
     stop_above: float | None = Field(default=None, ge=0)
     budget: int = Field(default=40, ge=24, le=10_000)
     """Fits of a black-box estimator in all, with those for its accuracy and its fingerprint."""
-    measurements: tuple[Measurement, ...] = ()
+    measurements: Annotated[tuple[Measurement, ...], BeforeValidator(as_list)] = ()
     probes: int = Field(default=64, ge=4, le=4096)
     draws: int = Field(default=300, ge=12, le=100_000)
     """Label vectors for a surrogate or a local model, those held out included."""

@@ -1,6 +1,6 @@
 """The certificates themselves: exact, to first order, by probes, and at other context sizes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tfmcert.report.experiment import Table
 from tfmcert.report.findings import Findings
@@ -30,7 +30,7 @@ TABLE_9 = {
 }
 
 
-def _by_model(title: str, found: Findings, columns: dict[str, str], paper: dict[str, tuple[float, ...]]) -> Table:
+def _by_model(title: str, found: Findings, columns: dict[str, str], paper: Mapping[str, tuple[float, ...]]) -> Table:
     means = [across(found[name], "model", "weights") for name in columns.values()]
     rows = []
     for model, weights in dict.fromkeys((finding.setting.model, finding.weights) for finding in found.found):
@@ -87,7 +87,7 @@ def probes(found: Findings) -> Iterator[Table]:
     }
     yield settings("Table 7", found, {**columns, "its 95% intervals": ranges(ends), "clamped": "probe_clamped"})
     drops = {"tangent norm drop": "probe_tangent_drop", "A_T drop": "probe_a_t_drop"}
-    yield _by_model("Table 9, means over the tables", found, drops, dict(TABLE_9))
+    yield _by_model("Table 9, means over the tables", found, drops, TABLE_9)
     yield claims(
         ("A_T share over the settings", span(found["probe_a_t_share"]), "0.948 to 0.996"),
         ("mean attention drop of A_T", number(found["probe_a_t_drop"].mean()), "0.834"),

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated, Any
+from unittest import mock
 
+import numpy as np
 import torch
 import typer
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,6 +18,7 @@ import tfmcert
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
 from tfmcert.derivatives.attention import EagerAttention
+from tfmcert.derivatives.one_pass import kernels
 from tfmcert.derivatives.one_pass.gram import Gram
 from tfmcert.derivatives.one_pass.workers import Workers
 from tfmcert.models.model import LabelMap, Model
@@ -141,13 +144,30 @@ def count_flops(g: LabelMap) -> tuple[float, str]:
 
         each(self, tiles, counting)
 
-    Workers.each = counted  # type: ignore[method-assign]
-    return exact(g)[0], f"{sum(counts) / 1e9:.0f} GFLOP in matrix products"
+    def tallied(owner: Any, name: str, cost: Callable[..., int]) -> Any:
+        """NumPy's products, which torch's counter cannot see."""
+        original = getattr(owner, name)
+
+        def tallying(*args: Any, **kwargs: Any) -> Any:
+            counts.append(cost(*args, **kwargs))
+            return original(*args, **kwargs)
+
+        return mock.patch.object(owner, name, tallying)
+
+    with (
+        mock.patch.object(Workers, "each", counted),
+        tallied(np, "matmul", lambda left, _, out: 2 * out.size * left.shape[-1]),
+        tallied(kernels, "squares", lambda J: J.numel() * J.shape[-1]),  # symmetric, so half the cost
+        tallied(kernels, "add_weighted_square", lambda total, weights, _: total.numel() * int(weights.count_nonzero())),
+    ):
+        return exact(g)[0], f"{sum(counts) / 1e9:.0f} GFLOP in matrix products"
 
 
 def _best_gflops(size: int = 2048) -> float:
+    """By torch's BLAS or by NumPy's."""
     matrix = torch.randn(size, size)
-    return 2 * size**3 / 1e9 / min(_timed(lambda: matrix @ matrix)[0] for _ in range(5))
+    products = lambda: matrix @ matrix, lambda: matrix.numpy() @ matrix.numpy()
+    return 2 * size**3 / 1e9 / min(_timed(product)[0] for product in products for _ in range(5))
 
 
 if __name__ == "__main__":

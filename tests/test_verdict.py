@@ -1,0 +1,58 @@
+from math import inf, isnan, nan
+
+import pytest
+from scipy import stats
+
+from tfmcert.measurements.figures import noise_floor
+from tfmcert.verdict import COVERAGE_FACTOR, combine, judge, share_interval
+
+
+@pytest.mark.parametrize(
+    ("joint", "nonlinear", "floor", "verdict"),
+    [
+        (1.01, 3, 1, "joint"),
+        (1.01, 0, 1, "joint"),
+        (1, 1.01, 1, "nonlinear"),
+        (1, 1, 1, "none-found"),
+        (0, 0, 0, "none-found"),
+        (1e-300, 1e-300, 0, "joint"),
+    ],
+)
+def test_a_statistic_must_exceed_its_floor(joint, nonlinear, floor, verdict):
+    assert judge(joint, nonlinear, floor) == verdict
+
+
+@pytest.mark.parametrize("bad", [nan, inf, -1e-9])
+@pytest.mark.parametrize("position", range(3))
+def test_a_figure_that_is_no_norm_is_undecided(bad, position):
+    figures = [3.0, 4.0, 1.0]
+    figures[position] = bad
+    assert judge(*figures) == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "combined"),
+    [
+        (["none-found", "none-found"], "none-found"),
+        (["none-found", "nonlinear"], "nonlinear"),
+        (["nonlinear", "joint", "none-found"], "joint"),
+        (["joint", "undecided"], "undecided"),
+        ([], "undecided"),
+    ],
+)
+def test_the_strongest_verdict_stands_unless_one_is_in_doubt(verdicts, combined):
+    assert combine(iter(verdicts)) == combined
+
+
+def test_a_share_interval_is_students_and_stays_a_share():
+    factor = stats.t.ppf(0.975, 15)
+    assert pytest.approx(factor, abs=1e-3) == COVERAGE_FACTOR
+    assert share_interval(0.5, 0.1) == pytest.approx((0.5 - factor / 10, 0.5 + factor / 10), abs=1e-4)
+    assert share_interval(0.5, 1.0) == (0, 1)
+    assert all(map(isnan, share_interval(nan, 0.1)))
+
+
+def test_the_floor_is_the_documented_formula():
+    roundoff, noise, hessian, gradient, spread = 2.0**-45, 1e-12, 3.0, 10.0, 2.0
+    documented = 16 * (noise + roundoff * (hessian + gradient / spread)) + 512 * 2.0**-52 * hessian
+    assert noise_floor(roundoff, noise, hessian, gradient, spread) == pytest.approx(documented, rel=1e-9, abs=0)
