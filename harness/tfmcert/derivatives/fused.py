@@ -1,4 +1,4 @@
-"""Attention and layer normalization with hand-derived second derivatives, for callers that need many products.
+"""Attention, layer normalization and linear layers with hand-written derivatives, for callers that need many products.
 
 Autograd's own double backward spends most of its time in passes over the attention scores that these avoid.
 A double backward pass hands each `_Pull` the tangents of the layer's inputs. It returns their curvature terms,
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tfmcert.derivatives import onednn
 from tfmcert.derivatives.attention import EagerAttention, attention_weights
 
 Tensors = tuple[torch.Tensor | None, ...]
@@ -25,6 +26,8 @@ class FusedLayers(EagerAttention):
     ) -> Any:
         if func is F.layer_norm:
             return _layer_norm(*args, **(kwargs or {}))
+        if func is F.linear:
+            return _linear(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
     def attend(
@@ -110,6 +113,28 @@ def _second_order(*group: torch.Tensor) -> tuple[torch.Tensor, ...]:
     # Transposed, so that the scores are read along their rows.
     for_keys, for_values = torch.bmm(q.mT, dW).baddbmm_(dq.mT, W).mT, torch.bmm(adjoint.mT, dP).mT
     return torch.bmm(dW, k).baddbmm_(W, dk), for_keys, for_values, do
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if weight.ndim == 2 and input.numel() and not weight.requires_grad and not _is_lowered(input):
+        rows = input.reshape(-1, input.shape[-1])
+        if onednn.suits(rows, weight.T):
+            output = _Multiply.apply(rows, weight.T).view(*input.shape[:-1], -1)
+            return output if bias is None else output + bias
+    return F.linear(input, weight, bias)
+
+
+class _Multiply(torch.autograd.Function):
+    """By a constant matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(matrix)
+        return onednn.product(rows.detach(), matrix)
+
+    @staticmethod
+    def backward(ctx: Any, adjoint: torch.Tensor) -> Tensors:
+        return _Multiply.apply(adjoint, ctx.saved_tensors[0].T), None
 
 
 def _layer_norm(

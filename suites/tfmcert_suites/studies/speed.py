@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tfmcert
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
+from tfmcert.derivatives import onednn
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.one_pass import kernels
 from tfmcert.derivatives.one_pass.gram import Gram
@@ -145,7 +146,7 @@ def count_flops(g: LabelMap) -> tuple[float, str]:
         each(self, tiles, counting)
 
     def tallied(owner: Any, name: str, cost: Callable[..., int]) -> Any:
-        """NumPy's products, which torch's counter cannot see."""
+        """The products that torch's counter cannot see."""
         original = getattr(owner, name)
 
         def tallying(*args: Any, **kwargs: Any) -> Any:
@@ -158,15 +159,16 @@ def count_flops(g: LabelMap) -> tuple[float, str]:
         mock.patch.object(Workers, "each", counted),
         tallied(np, "matmul", lambda left, _, out: 2 * out.size * left.shape[-1]),
         tallied(kernels, "squares", lambda J: J.numel() * J.shape[-1]),  # symmetric, so half the cost
-        tallied(kernels, "add_weighted_square", lambda total, weights, _: total.numel() * int(weights.count_nonzero())),
+        tallied(onednn, "product", lambda left, right: 2 * left.numel() * right.shape[-1]),
     ):
         return exact(g)[0], f"{sum(counts) / 1e9:.0f} GFLOP in matrix products"
 
 
 def _best_gflops(size: int = 2048) -> float:
-    """By torch's BLAS or by NumPy's."""
+    """By torch's BLAS, NumPy's or oneDNN."""
     matrix = torch.randn(size, size)
-    products = lambda: matrix @ matrix, lambda: matrix.numpy() @ matrix.numpy()
+    products = [lambda: matrix @ matrix, lambda: matrix.numpy() @ matrix.numpy()]
+    products += [lambda: onednn.product(matrix, matrix)] * onednn.IS_WIDE
     return 2 * size**3 / 1e9 / min(_timed(product)[0] for product in products for _ in range(5))
 
 

@@ -21,14 +21,14 @@ class Gram:
         queries, n, _ = self._half.shape
         Z, J = sources.reshape(queries, -1, n), tangent.reshape(-1, n)
         if Z.transpose(0, 1).is_contiguous():  # then one tall product serves all queries
-            self._half.view(-1, n).addmm_(Z.transpose(0, 1).view(len(J), -1).T, J)
+            kernels.add_product(self._half.view(-1, n), Z.transpose(0, 1).view(len(J), -1).T, J)
         else:
             for query, source in enumerate(Z):
                 self.add_cross_for(query, source, J)
 
     def add_cross_for(self, query: int, source: torch.Tensor, tangent: torch.Tensor) -> None:
         n = tangent.shape[-1]
-        self._half[query].addmm_(source.reshape(-1, n).T, tangent.reshape(-1, n))
+        kernels.add_product(self._half[query], source.reshape(-1, n).T, tangent.reshape(-1, n))
 
     def add_weighted_cross(self, weights: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> None:
         """H[q] += A' diag(weights[q]) B and its transpose."""
@@ -43,8 +43,7 @@ class Gram:
         n = tangent.shape[-1]
         rows = max(2 * self._elements // n, 2 * n)  # each product writes n x n, which fewer rows would not repay
         for halves, J in zip((weights.flatten(1) / 2).split(rows, 1), tangent.flatten(0, -2).split(rows), strict=True):
-            for total, half in zip(self._half, halves, strict=True):
-                kernels.add_weighted_square(total, half, J)
+            kernels.add_weighted_squares(self._half, halves, J)
 
     def add_token_squares(self, weights: torch.Tensor, tangent: torch.Tensor) -> None:
         """H[q] += sum over tokens t of weights[q, t] J[t]' J[t]. The queries share each token's product."""

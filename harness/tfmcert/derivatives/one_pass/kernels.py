@@ -1,19 +1,34 @@
 """The engine's matrix products, each by the library that was measured to be fastest at it.
 
-On a CPU that is NumPy's BLAS. Unlike torch's it has a symmetric product, and it uses the full vector width on
-processors of every maker.
+On a CPU oneDNN takes the large ones. NumPy's BLAS takes the small batched ones, and unlike torch's it has a
+symmetric product.
 """
 
 import numpy as np
 import torch
 
+from tfmcert.derivatives import onednn
+
 
 def multiply(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
     """out = left @ right, with the batch axes broadcast."""
-    if out.is_cpu:
+    if onednn.suits(left, right):
+        batch = out.shape[:-2]
+        left, right = left.contiguous().expand(*batch, -1, -1), right.expand(*batch, -1, -1)
+        for index in np.ndindex(*batch):
+            out[index] = onednn.product(left[index], right[index])
+    elif out.is_cpu:
         np.matmul(left.numpy(), right.numpy(), out=out.numpy())
     else:
         out.copy_(left @ right)
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """total += left @ right, for matrices."""
+    if onednn.suits(left, right):
+        total += onednn.product(left, right)
+    else:
+        total.addmm_(left, right)
 
 
 def squares(tangents: torch.Tensor) -> torch.Tensor:
@@ -24,14 +39,19 @@ def squares(tangents: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(J.mT @ J)
 
 
-def add_weighted_square(total: torch.Tensor, weights: torch.Tensor, tangent: torch.Tensor) -> None:
-    """total += J' diag(weights) J. The rows of each sign make one symmetric product, which costs half."""
-    if not total.is_cpu:
-        total.addmm_(tangent.T * weights, tangent)
+def add_weighted_squares(totals: torch.Tensor, weights: torch.Tensor, tangent: torch.Tensor) -> None:
+    """totals[q] += J' diag(weights[q]) J."""
+    if not weights.any():
         return
-    running, w, J = total.numpy(), weights.numpy(), tangent.numpy()
-    for combine, chosen in ((np.add, ~(w <= 0)), (np.subtract, w < 0)):  # a NaN must not be dropped
-        if len(rows := np.flatnonzero(chosen)):
-            scaled = J[rows]
-            scaled *= np.sqrt(np.abs(w[rows, None]))
-            combine(running, scaled.T @ scaled, out=running)
+    if not totals.is_cpu or onednn.suits(tangent.T, tangent):
+        weighted = tangent.T.contiguous() * weights[:, None]
+        add_product(totals.flatten(0, 1), weighted.flatten(0, 1), tangent)
+        return
+    J = tangent.numpy()
+    for total, w in zip(totals.numpy(), weights.numpy(), strict=True):
+        # The rows of each sign make one symmetric product, which costs half. A NaN must not be dropped.
+        for combine, chosen in ((np.add, ~(w <= 0)), (np.subtract, w < 0)):
+            if len(rows := np.flatnonzero(chosen)):
+                scaled = J[rows]
+                scaled *= np.sqrt(np.abs(w[rows, None]))
+                combine(total, squares(torch.from_numpy(scaled)).numpy(), out=total)

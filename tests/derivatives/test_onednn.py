@@ -1,0 +1,62 @@
+"""The oneDNN route takes only large float32 products. Here it takes every one, against float64 references."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tfmcert
+from tfmcert.derivatives import onednn
+from tfmcert.derivatives.products import Derivatives
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+
+LAYOUTS = {
+    "contiguous": lambda matrix: matrix,
+    "transposed": lambda matrix: matrix.T.contiguous().T,
+    "strided": lambda matrix: matrix.repeat_interleave(2, 1)[:, ::2],
+    "offset": lambda matrix: torch.cat([matrix, matrix])[len(matrix) :],
+    "broadcast": lambda matrix: matrix[:1].expand_as(matrix),
+}
+
+
+def fixed(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) / shape[-1] ** 0.5
+
+
+@pytest.fixture
+def products(monkeypatch):
+    calls, product = [], onednn.product
+    for name, value in (("IS_WIDE", True), ("LARGE", 1), ("THIN", 1)):
+        monkeypatch.setattr(onednn, name, value)
+    monkeypatch.setattr(onednn, "product", lambda left, right: calls.append(left.shape) or product(left, right))
+    return calls
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_any_layout_in_full_float32(left, right):
+    first, second = LAYOUTS[left](fixed(70, 90)), LAYOUTS[right](fixed(90, 80))
+    torch.testing.assert_close(
+        onednn.product(first, second).double(), first.double() @ second.double(), rtol=0, atol=1e-6
+    )
+
+
+def block(y):
+    tokens = F.linear(y[None, :, None], fixed(16, 1).to(y), fixed(16).to(y)) + fixed(len(y), 16).to(y)
+    heads = F.layer_norm(tokens, [16]).view(1, -1, 2, 8).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+    hidden = F.linear(mixed, fixed(32, 16).to(y)).mul_(2)
+    return F.linear(F.gelu(hidden), fixed(3, 32).to(y)).sum((0, 1))
+
+
+@pytest.mark.parametrize("route", ["one-pass", "fused"])
+def test_both_routes_match_columns(y, products, route):
+    expected = tfmcert.hessian(block, y, "columns")
+    assert not products
+    if route == "one-pass":
+        found = tfmcert.hessian(block, y.float(), route)
+    else:
+        derivatives = Derivatives(block, y.float(), fused=True)
+        found = torch.stack([derivatives.hessian_operator(derivatives.only(q)) @ torch.eye(len(y)) for q in range(3)])
+    assert products
+    assert (found - expected).norm() < 1e-5 * expected.norm()
