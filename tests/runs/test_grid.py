@@ -122,3 +122,14 @@ def test_the_quick_form(grid):
         read_grid(grid(), quick=True)
     with pytest.raises(tfmcert.InputError, match="quick: unknown key 'row'"):
         read_grid(grid("quick.row = 8"))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "narrow"),
+    [(["tabfm", "TabICL-v2"], ["tabfm"]), (["tabicl-v2", "tabpfn-v2"], ["tabpfn-v2"]), (["tabicl-v2"], ["tabicl-v2"])],
+)
+def test_a_variant_keeps_its_scope_among_chosen_models(grid, chosen, narrow):
+    variants = 'variants = [{ name = "all" }, { name = "some", models = ["tabfm"] }]'
+    settings = read_grid(grid(variants, models=["tabicl-v2", "tabfm"]), changes={"models": chosen})
+    assert [setting.model for setting in settings if setting.variant == "some"] == narrow
+    assert sum(setting.variant == "all" for setting in settings) == len(chosen)

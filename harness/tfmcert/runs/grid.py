@@ -102,7 +102,8 @@ def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | N
 def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
     """Set keys for the whole grid, in its variants too. Overrides for what is no longer there are dropped.
 
-    New weights replace the grid's own wherever they are named, so a variant's random copies stay.
+    New weights replace the grid's own wherever they are named, so a variant's random copies stay. Among new models,
+    a variant still leaves out those that it did, unless it would then have none.
     """
     changes = {spelling(key): value for key, value in changes.items()}
     updated = grid.replacing(changes)
@@ -123,6 +124,10 @@ def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
         if remains("models", override.model, updated.models) and remains("datasets", override.dataset, labels)
     ]
     variants = [swapped(variant, changes.keys() - {"weights"}) for variant in updated.variants]
+    for variant, fields in zip(updated.variants, variants, strict=True):
+        if "models" in changes and variant.models:
+            left_out = set(map(str.lower, grid.models)) - set(map(str.lower, variant.models))
+            fields["models"] = [model for model in updated.models if model.lower() not in left_out] or None
     return updated.replacing({"variants": variants, "overrides": overrides})
 
 
