@@ -25,11 +25,11 @@ jobs:
       # Your own requirements, which name the model package, openml, and tfmcert by its git URL.
       - run: pip install -r requirements.txt
       - run: tfmcert run gate.toml --out tfmcert-run
-        # A setting that cannot run is recorded, and the gate then fails with its cause.
-        continue-on-error: true
         env:
           TABPFN_TOKEN: ${{ secrets.TABPFN_TOKEN }}
-      - run: tfmcert gate tfmcert-run --baseline baseline.json --markdown "$GITHUB_STEP_SUMMARY"
+      # Also after a failed run, so that the summary names the settings that could not be measured.
+      - if: always()
+        run: tfmcert gate tfmcert-run --baseline baseline.json --markdown "$GITHUB_STEP_SUMMARY"
       - if: always()
         run: tfmcert report tfmcert-run --baseline baseline.json
       - if: always()

@@ -33,7 +33,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     names = list(known)
     if nearest := difflib.get_close_matches(name.lower(), names, n=1):
         return InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
-    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return InputError(f"unknown {kind} {name!r}; choose from {listed}")
 
 

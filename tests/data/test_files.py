@@ -35,6 +35,10 @@ VARIANTS = {
     "spaces": CLEAN.replace(",", " , ").replace("dark ,  red", "dark, red"),
     "day first": FRAME.to_csv(index=False, date_format="%d.%m.%Y"),
     "month first": FRAME.to_csv(index=False, date_format="%m/%d/%Y"),
+    **{
+        f"dates as {layout}": FRAME.to_csv(index=False, date_format=layout)
+        for layout in ("%m/%d/%y", "%d.%m.%y", "%d-%b-%y", "%m/%d/%Y %I:%M:%S %p", "%Y-%m-%d %H:%M:%S UTC")
+    },
     "upper-case header": CLEAN.replace("price", "PRICE"),
 }
 
@@ -68,7 +72,7 @@ def test_a_workbook_is_read_if_it_has_one_table(tmp_path):
         load_table(tmp_path / "two.xlsx")
 
 
-@pytest.mark.parametrize("odd", ["{} kg", "{}:30", "?"])
+@pytest.mark.parametrize("odd", ["{} kg", "EUR {}", "R${}.5", "{}:30", "?"])
 def test_numbers_never_become_categories_silently(odd):
     frame = pd.DataFrame({"weight": [odd.format(n) if "{}" in odd or not n else str(n) for n in range(20)]})
     with pytest.warns(tfmcert.TfmcertWarning, match="'weight' is read as categories"):
@@ -78,6 +82,7 @@ def test_numbers_never_become_categories_silently(odd):
 def test_other_containers(tmp_path):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     FRAME.to_parquet(tmp_path / "t.parquet")
+    FRAME.assign(sold=FRAME["sold"].dt.date).to_parquet(tmp_path / "dates.parquet")
     FRAME.to_excel(tmp_path / "T.XLSX", index=False, startrow=2, startcol=1, engine="openpyxl")
     for path in tmp_path.iterdir():
         assert_read_right(path)
@@ -87,6 +92,16 @@ def test_numbers_among_categories_are_reported(tmp_path):
     (tmp_path / "t.csv").write_text("doors,y\n" + "2,1\n3,2\n4+,3\n" * 4)
     with pytest.warns(tfmcert.TfmcertWarning, match="read as categories"):
         assert load_table(tmp_path / "t.csv").features["doors"].nunique() == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "caveat"),
+    [("land,2019,2020\nx,1,2\ny,3,4\n", "taken as the header"), ("a,sum,y\n1,,2\n3,,4\n", "no values under .'sum'")],
+)
+def test_a_doubtful_layout_is_reported(tmp_path, content, caveat):
+    (tmp_path / "t.csv").write_text(content)
+    with pytest.warns(tfmcert.TfmcertWarning, match=caveat):
+        assert load_table(tmp_path / "t.csv").labels.tolist() == [2, 4]
 
 
 def test_row_names_are_left_out_with_a_warning(tmp_path):
@@ -102,6 +117,10 @@ def test_row_names_are_left_out_with_a_warning(tmp_path):
         (b"a,b\n", "no rows"),
         (b"a\n1\n2\n", "no columns|at least one feature"),
         (b"1.5,2\n3,4\n", "add a header"),
+        (b"red,1,2.5\nblue,3,4\n", "add a header"),
+        (b"a,b,c\n" + b"x,1,2.5\ny,2,3\n" * 3 + b",,16.5\n", "totals"),
+        (b"a,b,c\n" + b"x,1,2.5\ny,2,3\n" * 3 + b"Summe,9,16.5\n", "totals"),
+        (b"a,b\n24-08-18,1\n24-09-20,2\n", "day first or month first"),
         (b"a,b\n1,5\n2,5\n", "constant"),
         (b"a,b\n1,5\n2,\n3,6\n", "missing or not finite in 1 of 3 rows, first in row 2"),
         (b"a,b\n1,5\n2,inf\n", "not finite"),

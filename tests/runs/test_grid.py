@@ -4,6 +4,7 @@ import pytest
 
 import tfmcert
 import tfmcert_suites
+from tfmcert.cli.options import grid_changes
 from tfmcert.runs.grid import read_grid
 
 
@@ -45,10 +46,15 @@ def test_overrides_paths_and_spellings(tmp_path):
         ("[thresholds]\nmin_x_sep_share = 30", {}, "less than or equal to 1"),
         ("[[overrides]]\nmodel = 'tabfm'", {}, "unknown model in an override"),
         ("[thresholds]\nseed = 1", {}, "goes above the first"),
-        ("[thresholds]\nmax_nmse = 0,5", {}, "line 8.*decimals with a point"),
+        ("[thresholds]\nmax_nmse = 0,5", {}, "line 8.*decimals as in 0.3"),
         ("method = \u201csketch\u201d", {}, "straight quotes"),
         ("seed = " + "[" * 5000, {}, "nested too deeply"),
         ("copies = 10_000", dict(weights="random"), "limit is 10000"),
+        ("min_x_sep_share = 0.1", {}, r"goes under \[thresholds\]"),
+        ("attention = true", {}, "goes in the list `measurements`"),
+        ("thresholds.min_effect = 0.1", {}, "exact does not measure what min_effect bounds"),
+        ("thresholds.min_x_sep_share = 0.1", dict(method="black-box"), "does not measure what min_x_sep_share"),
+        ("", dict(engine="columns", measurements=["sources"]), "needs the one-pass engine"),
         ("ROWS = 3", {}, "given twice"),
         ("rows = = 3", {}, "line 7"),
         ("", dict(models=["tabicl"]), "did you mean 'tabicl-v2'"),
@@ -133,3 +139,27 @@ def test_a_variant_keeps_its_scope_among_chosen_models(grid, chosen, narrow):
     settings = read_grid(grid(variants, models=["tabicl-v2", "tabfm"]), changes={"models": chosen})
     assert [setting.model for setting in settings if setting.variant == "some"] == narrow
     assert sum(setting.variant == "all" for setting in settings) == len(chosen)
+
+
+def test_changing_one_threshold_keeps_the_others(grid):
+    path = grid(
+        """
+        thresholds = { max_nmse = 0.5, at_least.ls = 1 }
+        drift.curvature = 0.5
+        quick.Thresholds.min-a-t-share = 0.4
+        variants = [{ name = "v", thresholds = { verdict = "joint", min_x_sep_share = 0.9 } }]
+        [overrides]
+        drift.share = 0.2
+        """
+    )
+    changes = grid_changes(["thresholds.min_x_sep_share=0.1", "thresholds.at_least.mse=2", "drift.nmse=0.3"], None)
+    (setting,) = read_grid(path, quick=True, changes=changes)
+    assert setting.thresholds.model_dump(exclude_defaults=True) == dict(
+        verdict="joint", max_nmse=0.5, min_a_t_share=0.4, min_x_sep_share=0.1, at_least={"ls": 1, "mse": 2}
+    )
+    assert setting.drift.model_dump(exclude_defaults=True) == dict(curvature=0.5, share=0.2, nmse=0.3)
+
+
+def test_weights_that_nothing_would_run_on_are_refused(grid):
+    with pytest.raises(tfmcert.InputError, match="nothing would run on pretrained"):
+        read_grid(grid('variants = [{ name = "u", weights = "untrained" }]'), changes={"weights": "pretrained"})

@@ -55,14 +55,16 @@ def memory_bytes(given: str | None) -> int | None:
 
 def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str, Any]:
     """Values are TOML, and a single word needs no quotes."""
+    from tfmcert.runs.grid import deep_union
     from tfmcert.runs.names import weights_from
 
     changes: dict[str, Any] = {}
     for assignment in assignments or ():
         try:
-            changes |= tomllib.loads(re.sub(r"=\s*(?!true$|false$)([A-Za-z][\w.:-]*)$", r'="\1"', assignment))
+            parsed = tomllib.loads(re.sub(r"=\s*(?!true$|false$)([A-Za-z][\w.:-]*)$", r'="\1"', assignment))
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"--set takes KEY=VALUE, as in rows=128, not {assignment!r} ({error})") from error
+        changes = deep_union(changes, parsed)
     return changes | ({} if weights is None else {"weights": weights_from(weights, Path())})
 
 

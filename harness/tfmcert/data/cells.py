@@ -1,5 +1,6 @@
 """Text cells to numbers, dates and categories. What could be read two ways is an error, never a guess."""
 
+import re
 import warnings
 
 import pandas as pd
@@ -12,6 +13,14 @@ DECORATION = "[ '$%€£¥\u00a0\u2019\u202f]"
 """Currency and percent signs, and the spaces and apostrophes that group thousands."""
 GROUPING = {".": ",", ",": "."}
 """For each decimal mark, the mark between thousands."""
+UNGUESSED_DATES = {
+    r"\d\d?/\d\d?/\d\d": ("%d/%m/%y", "%m/%d/%y"),
+    r"\d\d-\d\d-\d\d": ("%d-%m-%y", "%m-%d-%y", "%y-%m-%d"),
+    r"\d\d\.\d\d\.\d\d": ("%d.%m.%y",),
+    r"\d\d?-[A-Za-z]{3}-\d\d": ("%d-%b-%y",),
+    r"[\d/]+ [\d:]+ [AP]M": ("%d/%m/%Y %I:%M:%S %p", "%m/%d/%Y %I:%M:%S %p"),
+}
+"""What spreadsheets write and pandas does not guess, with every way to read each."""
 
 
 def parse_cells(cells: pd.DataFrame, name: str, separator: str) -> pd.DataFrame:
@@ -71,13 +80,15 @@ def _decimal_mark(numbers: pd.Series, name: str, separator: str) -> str:
 
 
 def _dates_or_text(column: pd.Series, name: str) -> pd.Series:
-    first = column.dropna().iloc[0]
+    text = column.str.removesuffix(" UTC")
+    first = text.dropna().iloc[0]
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         layouts = {guess_datetime_format(first, dayfirst=dayfirst) for dayfirst in (False, True)} - {None}
     layouts = {"ISO8601" if layout.startswith("%Y-") else layout for layout in layouts if "%Y-%d" not in layout}
-    readings = [pd.to_datetime(column, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)]
+    layouts.update(*(known for pattern, known in UNGUESSED_DATES.items() if re.fullmatch(pattern, first)))
+    readings = [pd.to_datetime(text, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)]
     complete = [dates for dates in readings if dates.isna().equals(column.isna())]
-    if len(complete) == 2 and not complete[0].equals(complete[1]):
+    if any(not complete[0].equals(other) for other in complete[1:]):
         raise InputError(
             f"the dates in column {column.name!r} of {name}, such as {first}, could be day first or month first; "
             "write them as YYYY-MM-DD"

@@ -63,6 +63,8 @@ def _as_frame(values: Any, name: str) -> pd.DataFrame:
 
 def _encode(context: pd.Series, queries: pd.Series) -> Array:
     both = pd.concat([context, queries], ignore_index=True)
+    if pd.api.types.infer_dtype(both) in ("date", "datetime"):  # as objects, which is how Parquet's dates arrive
+        both = pd.to_datetime(both, utc=True)
     if pd.api.types.is_datetime64_any_dtype(both):
         both = both - both[: len(context)].min()
     if pd.api.types.is_timedelta64_dtype(both):
@@ -78,8 +80,8 @@ def _encode(context: pd.Series, queries: pd.Series) -> Array:
 
 
 def _warn_if_meant_as_numbers(column: object, categories: list[str]) -> None:
-    """Numbers with units, dates in mixed spellings, or a stray marker in a frame or a Parquet file."""
-    numeric = [text for text in categories if re.match(r"\W*\d", text)]
+    """Numbers with units or currency codes, dates in mixed spellings, or a stray marker in a frame."""
+    numeric = [text for text in categories if re.match(r"\W*\d|\D{1,3}[ $]-?\d", text)]
     if len(numeric) > max(FEW_CATEGORIES, len(categories) / 2):
         example = next((text for text in categories if not re.fullmatch(r"[-+.\deE]*\d", text)), numeric[0])
         warnings.warn(

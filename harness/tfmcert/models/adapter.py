@@ -82,7 +82,7 @@ class Adapter(ABC):
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
         """The estimator as users deploy it, ensemble and all. The black-box method needs it."""
-        raise UnavailableError("this model's adapter does not offer its default inference")
+        raise UnavailableError("the black-box method needs `load_default`, which this model's adapter does not define")
 
     @abstractmethod
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:

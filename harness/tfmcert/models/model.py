@@ -1,5 +1,6 @@
 """A loaded model, and its checked label maps."""
 
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -119,12 +120,16 @@ class Model:
         except Exception as error:
             if is_exhausted(error):
                 raise UnavailableError(f"{self.name} ran out of memory on {len(z)} rows; use fewer") from error
-            cause = error if isinstance(error, TfmcertError) else summary(error)
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(place.filename).name}, line {place.lineno}"
+            cause = error if isinstance(error, TfmcertError) else f"{summary(error)}, in {where}"
             raise self._broken(f"its network call could not be captured and replayed ({cause})") from error
 
         captured = replay.labels.cpu().double().numpy() * ddof_factor
         if captured.shape != z.shape or not np.allclose(captured, z, rtol=LABEL_TOLERANCE, atol=LABEL_TOLERANCE):
-            raise self._broken("its network does not receive the standardized labels in row order")
+            raise self._broken(
+                f"its network does not receive the standardized labels in row order, with ddof = {self.adapter.ddof}"
+            )
         expected = (np.asarray(replay.package_prediction, dtype=np.float64) - OFFSET) / SPREAD / ddof_factor
         if not np.isfinite(expected).all():
             raise AssumptionError(

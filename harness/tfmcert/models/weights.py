@@ -65,7 +65,8 @@ def resolve(model: str, weights: str | Path) -> Checkpoint:
         return _write_random_copy(model, RANDOM_RECIPES[keyword], int(seed or 0))
     if keyword == "miniature" and not seed:
         if model not in PAPER_MODELS:
-            raise InputError(f"{model} has no miniature; use --weights untrained, or one of {', '.join(PAPER_MODELS)}")
+            other = "untrained" if adapter_for(model).architecture else "PATH"
+            raise InputError(f"{model} has no miniature; use --weights {other}, or one of {', '.join(PAPER_MODELS)}")
         return Checkpoint("miniature", "trained miniature", MINIATURES / architecture_of(model).checkpoint_name)
     if keyword == "pretrained" and not seed:
         checkpoint = Checkpoint("pretrained", "pretrained", adapter_for(model).download())
@@ -86,7 +87,7 @@ def is_keyword(weights: str) -> bool:
 def architecture_of(model: str) -> Architecture:
     if architecture := adapter_for(model).architecture:
         return architecture
-    raise InputError(f"the adapter of {model} cannot build a network; use pretrained weights or a path")
+    raise InputError(f"the adapter of {model} cannot build a network; give the path of a checkpoint")
 
 
 def _write_random_copy(model: str, recipe: RandomRecipe, seed: int) -> Checkpoint:
@@ -111,6 +112,6 @@ def _refuse_pickled_code(path: Path) -> None:
         torch.load(path, map_location="meta", weights_only=True)
     except Exception as error:  # a damaged file fails anywhere in the unpickler
         raise InputError(
-            f"{path} is not a torch checkpoint of tensors and plain values; pickled objects could run code, "
-            "so save it again without them"
+            f"{path} is not a torch checkpoint of tensors and plain values; if it holds pickled objects, "
+            "which could run code, save it again without them"
         ) from error

@@ -45,7 +45,7 @@ class SettingOutcome:
     def explain(self) -> str:
         """Which checks failed and by how much, and what differs between the runs."""
         lines = [f"{self.name} ({self.weights}):", *(f"  {check.message}" for check in self.failures)]
-        if self.baseline:
+        if self.baseline and any(record.inputs for record in self.records):
             lines += [f"  differs from the baseline in {change}" for change in self.differences] or [
                 "  the weights, packages, data and platform are the same as the baseline's"
             ]
@@ -86,7 +86,16 @@ def _gate_setting(part: SettingRun, baselines: Baselines | None) -> SettingOutco
     if baselines is not None:
         stored = baselines.get((setting.drift.against or setting.model, setting.dataset), [])
         before = [record for record in stored if record]
-        if not stored:
+        if not stored and setting.drift.against:
+            models = ", ".join(dict.fromkeys(model for model, _ in baselines))
+            checks.append(
+                Check(
+                    "baseline",
+                    False,
+                    f"the baseline has no {setting.drift.against} on this table; its models are {models}",
+                )
+            )
+        elif not stored:
             checks.append(Check("baseline", False, "the baseline has no such setting; add it with --update-baseline"))
         elif flaws := list(_faults(stored)):
             checks += [Check("baseline", False, f"in the baseline, {flaw}") for flaw in flaws]

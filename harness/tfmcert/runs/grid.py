@@ -14,6 +14,8 @@ from tfmcert.runs.names import model_name, table_fields, weights_from
 from tfmcert.runs.settings import Drift, Options, Setting, Strict, Thresholds, as_list, explain, spelling
 
 MAX_BYTES, MAX_UNITS = 2**20, 10_000
+NESTED = ("thresholds", "drift")
+"""A change to one of these keeps its other keys."""
 
 
 class Dataset(Strict):
@@ -46,7 +48,7 @@ class Override(Shared):
 
 
 class Variant(Shared):
-    """One more way to measure the grid's models on its tables, or others of its own."""
+    """One way to measure the grid's models on its tables, or others of its own. Only the variants are measured."""
 
     name: str
     models: Models | None = None
@@ -56,14 +58,15 @@ class Variant(Shared):
 class Grid(Shared):
     models: Models
     datasets: Datasets
-    variants: list[Variant] = Field(default_factory=list)
-    overrides: list[Override] = Field(default_factory=list)
+    variants: Annotated[list[Variant], BeforeValidator(as_list)] = Field(default_factory=list)
+    overrides: Annotated[list[Override], BeforeValidator(as_list)] = Field(default_factory=list)
     quick: dict[str, Any] | None = None
     """Keys that replace the grid's own in its quick form."""
 
     def replacing(self, changes: Mapping[str, Any]) -> Self:
         given = self.model_dump(exclude_unset=True, exclude={"quick"})
-        return self.model_validate(given | {spelling(key): value for key, value in changes.items()})
+        plain = {spelling(key): value for key, value in changes.items() if spelling(key) not in NESTED}
+        return self.model_validate(deep_union(given | plain, _nested(changes)))
 
     @model_validator(mode="after")
     def _quick_form_is_a_grid(self) -> Self:
@@ -75,6 +78,11 @@ class Grid(Shared):
         return self
 
 
+def _nested(changes: Mapping[str, Any]) -> dict[str, Any]:
+    tables = {key: value for key, value in changes.items() if spelling(key) in NESTED}
+    return Shared.model_validate(tables).model_dump(exclude_unset=True)
+
+
 def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None) -> list[Setting]:
     """Paths in the file are relative to its own folder. `changes` are as for `changed`."""
     try:
@@ -83,7 +91,10 @@ def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | N
         grid = Grid.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         if quick and grid.quick is None:
             raise InputError("it has no [quick] table")
-        return expand(changed(grid.replacing(grid.quick or {}) if quick else grid, changes or {}), path.parent)
+        settings = expand(changed(grid.replacing(grid.quick or {}) if quick else grid, changes or {}), path.parent)
+        if given := (changes or {}).get("weights"):
+            _require_use(weights_from(given, path.parent), settings)
+        return settings
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error
     except OSError as error:
@@ -93,10 +104,15 @@ def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | N
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply to be a grid") from error
     except tomllib.TOMLDecodeError as error:
-        advice = "put text in straight quotes and a Windows path in single ones, and write decimals with a point"
+        advice = "put text in straight quotes and a Windows path in single ones, and write decimals as in 0.3"
         raise InputError(f"{path} is not valid TOML: {error}; {advice}") from error
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _require_use(weights: str, settings: list[Setting]) -> None:
+    if not any(used.startswith(weights) for setting in settings for used in setting.all_weights):
+        raise InputError(f"every variant or override names its own weights, so nothing would run on {weights}")
 
 
 def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
@@ -109,8 +125,9 @@ def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
     updated = grid.replacing(changes)
     swap = {grid.weights.lower(): updated.weights}
 
-    def swapped(layer: Shared, leaving_out: set[str]) -> dict[str, Any]:
-        fields = layer.model_dump(exclude_unset=True, exclude=leaving_out)
+    def swapped(layer: Shared) -> dict[str, Any]:
+        fields = layer.model_dump(exclude_unset=True, exclude=changes.keys() - {"weights", *NESTED})
+        fields = deep_union(fields, _nested(changes))
         named = {key: fields[key] for key in ("weights", "match_entropy") if fields.get(key)}
         return fields | {key: swap.get(weights.lower(), weights) for key, weights in named.items()}
 
@@ -119,11 +136,11 @@ def changed(grid: Grid, changes: Mapping[str, Any]) -> Grid:
 
     labels = [table["label"] for table in _tables(updated.datasets, Path())] if "datasets" in changes else []
     overrides = [
-        swapped(override, changes.keys() - {"weights"})
+        swapped(override)
         for override in updated.overrides
         if remains("models", override.model, updated.models) and remains("datasets", override.dataset, labels)
     ]
-    variants = [swapped(variant, changes.keys() - {"weights"}) for variant in updated.variants]
+    variants = [swapped(variant) for variant in updated.variants]
     for variant, fields in zip(updated.variants, variants, strict=True):
         if "models" in changes and variant.models:
             left_out = set(map(str.lower, grid.models)) - set(map(str.lower, variant.models))
@@ -201,9 +218,10 @@ def _merged(layers: list[Shared]) -> dict[str, Any]:
     """Later layers win, key by key, inside `thresholds` and `drift` too."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        merged = _deep_union(merged, layer.model_dump(exclude_unset=True, include=set(Shared.model_fields)))
+        merged = deep_union(merged, layer.model_dump(exclude_unset=True, include=set(Shared.model_fields)))
     return merged
 
 
-def _deep_union(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    return base | {key: _deep_union(base.get(key, {}), v) if isinstance(v, dict) else v for key, v in over.items()}
+def deep_union(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key, value in over.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
+    return base | over | {key: deep_union(base[key], over[key]) for key in both}

@@ -51,6 +51,18 @@ def as_list(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
+def _where_it_belongs(key: str) -> str:
+    homes = (
+        (WHOLE_GRID_KEYS, "above the first [table]"),
+        (Thresholds.model_fields, "under [thresholds]"),
+        (Drift.model_fields, "under [drift]"),
+        ([spelling(name) for name in get_args(Measurement)], "in the list `measurements`"),
+        (("target",), "in `datasets`, as { data = ..., target = ... }"),
+        (("memory", "workers", "scheduler"), "on the command line"),
+    )
+    return next((f", but {key!r} itself goes {home}" for keys, home in homes if key in keys), "")
+
+
 class Strict(BaseModel):
     """Refuses a key that it does not know, and names the nearest one that it does."""
 
@@ -66,8 +78,7 @@ class Strict(BaseModel):
             raise ValueError("one key is given twice, in two spellings")
         for key in spelled.keys() - cls.model_fields.keys():
             (nearest,) = difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0)
-            misplaced = "; a key of the whole grid goes above the first [table]" * (key in WHOLE_GRID_KEYS)
-            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}{misplaced}")
+            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}{_where_it_belongs(key)}")
         return {key: _keywords(value) if key in KEYWORD_KEYS else value for key, value in spelled.items()}
 
 
@@ -177,13 +188,19 @@ class Setting(Options):
         for measurement in sorted(self.wanted):
             if self.method not in NEEDS_METHOD[measurement]:
                 raise ValueError(f"{measurement} needs the method {' or '.join(NEEDS_METHOD[measurement])}")
+        if "sources" in self.wanted and self.engine == "columns":
+            raise ValueError("sources needs the one-pass engine")
+        black_box = self.method == "black-box"
+        for name in ("min_a_t_share", "min_x_sep_share", "min_x_sep_lower") if black_box else ("min_effect",):
+            if getattr(self.thresholds, name) is not None:
+                raise ValueError(f"the method {self.method} does not measure what {name} bounds")
         if self.stop_above is not None and self.method != "sketch":
             raise ValueError("only a sketch can stop early")
         if self.save_hessians and self.method != "exact":
             raise ValueError("only the exact method has Hessians to save")
-        if self.method == "black-box" and (self.match_entropy or self.model.startswith(CONTROLLED)):
+        if black_box and (self.match_entropy or self.model.startswith(CONTROLLED)):
             raise ValueError("controlled models and match_entropy need the method exact or sketch")
-        if ":" in self.model and self.method != "black-box":
+        if ":" in self.model and not black_box:
             raise ValueError(f"{self.model} is not an adapted model, so it needs the method black-box")
         return self
 
