@@ -66,6 +66,7 @@ def _figure_3(panel: pd.DataFrame) -> Figure:
     for axes in (fidelity, cost):
         axes.set_yticks(range(len(tables)), tables, parse_math=False)
         axes.set_ylim(len(tables) - 0.5, -0.5)
+        axes.locator_params(axis="x", nbins=5)
         axes.grid(axis="y", color="0.9")
     fidelity.set(title="(a) Fidelity of the surrogate", xlabel="held-out R²")
     cost.set(title="(b) Cost of replacing the model", xlabel="rise in NMSE")
