@@ -12,7 +12,9 @@ ACCEPTED = {"joint": ("joint",), "nonlinear": ("joint", "nonlinear")}
 def check_thresholds(thresholds: Thresholds, results: list[Result]) -> Iterator[Check]:
     if thresholds.verdict:
         short = [r for r in results if r.verdict not in ACCEPTED[thresholds.verdict]]
-        found = f"{short[0].verdict} in {len(short)} of {len(results)} contexts ({short[0].reason})" if short else "met"
+        found = f"{' or '.join(dict.fromkeys(r.verdict for r in results))} in every context"
+        if short:
+            found = f"{short[0].verdict} in {len(short)} of {len(results)} contexts ({short[0].reason})"
         yield Check("verdict", not short, f"the verdict is {found}; it must be {thresholds.verdict}")
 
     means = mean_figures(results)
