@@ -3,7 +3,7 @@ from math import inf, isnan, nan
 import pytest
 from scipy import stats
 
-from tfmcert.measurements.figures import noise_floor
+from tfmcert.measurements.figures import Figures, average, from_norms, noise_floor
 from tfmcert.verdict import COVERAGE_FACTOR, combine, judge, share_interval
 
 
@@ -56,3 +56,16 @@ def test_the_floor_is_the_documented_formula():
     roundoff, noise, hessian, gradient, spread = 2.0**-45, 1e-12, 3.0, 10.0, 2.0
     documented = 16 * (noise + roundoff * (hessian + gradient / spread)) + 512 * 2.0**-52 * hessian
     assert noise_floor(roundoff, noise, hessian, gradient, spread) == pytest.approx(documented, rel=1e-9, abs=0)
+
+
+def test_figures_from_norms():
+    found = from_norms(10, 5, 3, slope=2, floor=1)
+    assert (found.a_t_share, found.x_sep_share) == pytest.approx((0.25, 0.36))
+    assert (found.a_t_over_gradient, found.x_sep_over_gradient, found.x_sep_lower) == (2.5, 1.5, 3)
+    assert found.a_t_share_interval == (found.a_t_share,) * 2
+    assert found.x_sep_share_interval == (found.x_sep_share,) * 2
+
+
+def test_errors_average_in_quadrature():
+    mean = average([Figures(a_t=1, a_t_share_error=3), Figures(a_t=2, a_t_share_error=4)])
+    assert (mean["a_t"], mean["a_t_share_error"]) == (1.5, 2.5)

@@ -3,12 +3,8 @@ import pytest
 import torch
 
 import tfmcert
-from tfmcert.geometry.certificates import Corrections
-from tfmcert.geometry.first_order import first_order
+from tfmcert.geometry.certificates import norm, ratio, share
 from tfmcert.geometry.manifold import TangentSpace
-from tfmcert.geometry.probes import probe_estimate, tangent_probes
-from tfmcert.geometry.sketch import sketch
-from tfmcert.verdict import COVERAGE_FACTOR
 from tfmcert_controls import affine, coupled, separable, standardized
 
 
@@ -61,45 +57,36 @@ def test_bad_input(H, y, cause):
         tfmcert.certificates(H, y)
 
 
-def test_first_order_statistics_ignore_the_trap(y):
-    generator = np.random.default_rng(0)
-    points = np.array([y.numpy(), *(generator.permutation(y.numpy()) for _ in range(6))])
-    weights = generator.normal(size=len(y))
-    trapped = first_order(points, weights + 3 * points + 2)
-    naive = np.mean(np.linalg.norm(3 * (points[1:] - points[0]), axis=1)) / np.linalg.norm(weights + 3 * points[0] + 2)
-    assert trapped.delta_perm == pytest.approx(naive)
-    assert max(trapped.delta_perm_perp, trapped.ls) < 1e-13
-
-    gradients = weights * points**2
-    projectors = np.vstack([TangentSpace(point).projector() for point in points])
-    observed = np.concatenate([TangentSpace(point).project(a) for point, a in zip(points, gradients, strict=True)])
-    misfit = projectors @ np.linalg.lstsq(projectors, observed)[0] - observed
-    assert first_order(points, gradients).ls == pytest.approx(np.linalg.norm(misfit) / np.linalg.norm(observed))
+def test_only_the_symmetric_part_counts(y):
+    H, skew = coupled(y).hessian().numpy(), np.triu(np.ones((len(y), len(y))))
+    assert tfmcert.certificates(H + skew - skew.T, y).x_sep == pytest.approx(tfmcert.certificates(H, y).x_sep)
 
 
-@pytest.mark.parametrize("make", [affine, coupled])
-def test_the_probe_estimate_is_unbiased_and_clamped(y, make):
-    space, H, generator = TangentSpace(y), make(y).extended(0.3).hessian().numpy(), np.random.default_rng(0)
-    draws = [tangent_probes(space, 8, generator) for _ in range(2000)]
-    estimates = [probe_estimate(space, probes, H @ probes) for probes in draws]
-    squares = np.array([estimate.a_t_squared for estimate in estimates])
-    assert abs(squares.mean() - tfmcert.certificates(H, y).a_t ** 2) < 4 * squares.std() / len(squares) ** 0.5
-    assert all(0 <= estimate.a_t <= estimate.tangent_norm for estimate in estimates)
+@pytest.mark.parametrize("gap", [0, 1e-9, 1e-7, 1e-5, 1e-3])
+def test_a_lone_outlier_does_not_make_a_separable_map_joint(gap):
+    y = np.append(gap * np.arange(11.0), 1)
+    assert tfmcert.certificates(np.diag(np.arange(12.0) ** 2), y).x_sep < 1e-12
 
 
-def test_the_sketch_is_unbiased_and_its_interval_covers():
-    y = standardized(torch.randn(128, generator=torch.Generator().manual_seed(1)))
-    H, corrections = coupled(y).hessian().numpy(), Corrections(y)
-    estimates = [sketch(corrections, H.__matmul__, 32, np.random.default_rng(seed)).estimate for seed in range(100)]
-    errors = np.array([(e.x_sep / e.a_t) ** 2 for e in estimates]) - tfmcert.certificates(H, y).x_sep_share
-    assert abs(errors.mean()) < 4 * errors.std() / 10
-    assert np.mean(np.abs(errors) <= [COVERAGE_FACTOR * e.x_sep_share_error for e in estimates]) >= 0.85
-    assert np.median([e.x_sep_share_error for e in estimates]) < 2 * errors.std()
+def test_nothing_is_divided_by_zero():
+    found = tfmcert.certificates(np.zeros((3, 3)), [1, 0, -1], np.zeros(3))
+    assert set(vars(found).values()) == {0}
+    assert (norm(np.zeros(0)), ratio(1, 0), ratio(1, 0.5)) == (0, 0, 2)
+    assert (share(1, 0, 0), share(1, 2, 1), share(0.1, 0.2, 0), share(2, 1, 0)) == (0, 0, 0.25, 1)
 
 
-def test_a_sketch_with_a_product_per_direction_is_exact(y):
-    H = coupled(y).extended(1.0).hessian().numpy()
-    result, exact = sketch(Corrections(y), H.__matmul__, 32, np.random.default_rng(0)), tfmcert.certificates(H, y)
-    assert result.products == len(y) - 2
-    found = result.estimate
-    assert (found.x_sep, found.a_t, found.tangent_norm) == pytest.approx((exact.x_sep, exact.a_t, exact.tangent_norm))
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_a_share_is_resolved_as_far_as_the_hessians_format_allows(dtype):
+    y, H = [1.0, 1, 1, -1, -1, -1], torch.eye(6, dtype=dtype)
+    floor = (512 if dtype == torch.float64 else 4) * torch.finfo(dtype).eps * 6**0.5
+    coupling = torch.outer(torch.tensor([1.0, -1, 0, 0, 0, 0]), torch.tensor([0.0, 0, 0, 1, -1, 0])).to(dtype)
+    joint = floor * (coupling + coupling.T) / 8**0.5
+    assert tfmcert.certificates(H + 0.9 * joint, y).x_sep_share == 0
+    assert tfmcert.certificates(H + 1.1 * joint, y).x_sep_share > 0.9
+
+
+def test_a_gradient_must_match_the_hessian():
+    with pytest.raises(tfmcert.InputError, match=r"must have shape \(2, 3\), not \(3,\)"):
+        tfmcert.certificates(np.ones((2, 3, 3)), [1, 0, -1], np.ones(3))
+    with pytest.raises(tfmcert.InputError, match=r"not \(0, 3, 3\)"):
+        tfmcert.certificates(np.ones((0, 3, 3)), [1, 0, -1])
