@@ -103,7 +103,7 @@ def _initialize_tabdpt(network: Any) -> None:
 
 RECIPES = {
     "tabicl-v2": Recipe(_tabicl, _initialize_tabicl, steps=1800, gaussian=True),
-    "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=1800, gaussian=True),
+    "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=3600, gaussian=True),
     "tabpfn-v2.6": Recipe(_tabpfn, _initialize_tabpfn_v2_6, steps=1500, gaussian=True),
     "tabfm": Recipe(_tabfm, _initialize_tabfm, steps=1400, gaussian=True),
     "tabdpt-v1.2": Recipe(_tabdpt, _initialize_tabdpt, steps=2400),
