@@ -120,6 +120,11 @@ def test_nothing_missing_passes(cli, run, tmp_path):
     assert (cli("gate", run).code, cli("gate --json", run).json["passed"]) == (1, False)
 
 
+def test_a_run_is_not_its_own_baseline(cli, run):
+    result = cli("gate", run, "--baseline", run / ".." / run.name)
+    assert (result.code, "is its own baseline" in result.err) == (2, True)
+
+
 def test_a_failure_names_what_differs(cli, grid, tmp_path):
     baseline = tmp_path / "baseline.json"
     cli("run", grid(contexts=1), "--out", tmp_path / "old")

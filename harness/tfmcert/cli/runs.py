@@ -99,6 +99,8 @@ def gate(
     if (summary_only or against) and baseline is None:
         raise InputError("--summary-only and --against say how to compare with a baseline; give --baseline")
     outcome = _gate(folder, None if update_baseline else baseline, summary_only, against)
+    if baseline and baseline.resolve() == folder.resolve() and any(s.baseline == s.records for s in outcome.settings):
+        raise InputError(f"{folder} is its own baseline, so nothing could drift; give an earlier run or a file")
     if junit:
         write_text(junit, formats.junit(outcome))
     if markdown:
