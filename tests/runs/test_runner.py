@@ -106,7 +106,8 @@ def test_a_full_disk_loses_only_the_unit_in_progress(cli, grid, tmp_path, monkey
 
 def test_an_interrupted_rerun_does_not_vouch_for_stale_records(cli, grid, tmp_path, monkeypatch):
     cli("run", grid(), "--out", tmp_path / "out")
-    monkeypatch.setattr("tfmcert.runs.unit._measure", lambda *_: signal.raise_signal(signal.SIGINT))
+    # Not a real SIGINT: a shell's background jobs ignore it.
+    monkeypatch.setattr("tfmcert.runs.unit._measure", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     assert cli("run", grid(weights="untrained"), "--out", tmp_path / "out").code == 130
     assert cli("gate", tmp_path / "out").code == 1
 
