@@ -206,6 +206,19 @@ def test_a_fault_on_either_side_fails_alone(broken, fault):
     assert failures(baseline.checks) == [f"in the baseline, context 0, 2 {fault}"]
 
 
+def test_a_failure_speaks_of_the_baseline_only_when_there_is_one_to_compare():
+    def last_line(current, baselines):
+        (setting,) = gate([part([current])], baselines).settings
+        return setting.explain().splitlines()[-1].strip()
+
+    undecided, unloaded = record(result("undecided")), Record(model="m", dataset="t", context=0, error="no weights")
+    same, other = {("m", "t"): [record()]}, {("m", "t"): [record(platform="there")]}
+    assert last_line(undecided, None) == "context 0 is undecided: why"
+    assert last_line(unloaded, same) == "context 0 failed: no weights"
+    assert last_line(undecided, same).endswith("the same as the baseline's")
+    assert last_line(undecided, other) == "differs from the baseline in platform: there -> here"
+
+
 def test_every_setting_of_the_baseline_is_needed_unless_the_run_chooses():
     baselines = {("m", "t"): [record()], ("old", "t"): [record()], ("old", "u"): [record()]}
 
