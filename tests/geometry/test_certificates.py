@@ -41,6 +41,12 @@ def test_units_do_not_matter(factor, offset):
     assert (found.x_sep / factor, found.x_sep_share) == pytest.approx((expected.x_sep, expected.x_sep_share))
 
 
+def test_a_hessian_near_the_largest_float_does_not_overflow():
+    y, H = np.arange(12.0) ** 2, np.zeros((12, 12))
+    H[0, 1] = H[1, 0] = 1
+    assert tfmcert.certificates(H * 1e308, y).x_sep / 1e308 == pytest.approx(tfmcert.certificates(H, y).x_sep)
+
+
 @pytest.mark.parametrize(
     ("H", "y", "cause"),
     [

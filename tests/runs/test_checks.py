@@ -233,6 +233,16 @@ def test_every_setting_of_the_baseline_is_needed_unless_the_run_chooses():
     assert not gate([part([record()])], {}).passed
 
 
+def test_one_failing_setting_fails_the_gate():
+    good, bad = part([record()]), part([None], "other")
+    assert [gate(run).passed for run in ([good], [good, bad], [bad, good])] == [True, False, False]
+
+
+def test_a_model_to_compare_against_must_be_in_the_baseline():
+    outcome = gate([part([record()], "new", drift={"against": "odl"})], {("old", "t"): [record()]})
+    assert failures(outcome.settings[0].checks) == ["the baseline has no odl on this table; its models are old"]
+
+
 def test_a_baseline_keeps_what_is_compared(tmp_path):
     path, records = tmp_path / "baseline.json", [record(context=1), record()]
     timed = [one.model_copy(update={"seconds": 9.0}) for one in records]
