@@ -4,7 +4,7 @@ import torch
 
 import tfmcert
 from tfmcert.geometry.certificates import norm, ratio, share
-from tfmcert.geometry.manifold import TangentSpace
+from tfmcert.geometry.manifold import TangentSpace, standardize
 from tfmcert_controls import affine, coupled, separable, standardized
 
 
@@ -41,6 +41,11 @@ def test_units_do_not_matter(factor, offset):
     assert (found.x_sep / factor, found.x_sep_share) == pytest.approx((expected.x_sep, expected.x_sep_share))
 
 
+def test_an_offset_costs_no_digits():
+    y = np.arange(12.0) ** 2
+    assert np.array_equal(standardize(y + 2.0**50), standardize(y))
+
+
 def test_a_hessian_near_the_largest_float_does_not_overflow():
     y, H = np.arange(12.0) ** 2, np.zeros((12, 12))
     H[0, 1] = H[1, 0] = 1
@@ -54,7 +59,7 @@ def test_a_hessian_near_the_largest_float_does_not_overflow():
         (np.eye(2), [1, -1], "at least 3"),
         (np.eye(4), [1, 0, -1], "shape"),
         (np.full((3, 3), np.nan), [1, 0, -1], "finite"),
-        (np.eye(3), [1, np.inf, -1], "finite"),
+        (np.eye(3), [1, np.inf, np.nan], "finite; 2 values"),
         (np.eye(3), ["a", "b", "c"], "numeric"),
     ],
 )

@@ -47,5 +47,6 @@ def test_the_probe_estimate_by_hand():
     found = probe_estimate(space, probes, probes * [1, 3] + 5)
     assert (found.tangent_norm, found.a_t, found.a_t_squared) == pytest.approx((10**0.5, 7**0.5, 10 - 2 * 6 / 4))
     assert probe_estimate(space, probes, probes * [1, -3]).a_t == pytest.approx(10**0.5)
+    assert probe_estimate(space, probes, probes * [0.01, 0.03]).a_t == pytest.approx(7**0.5 / 100)
     with pytest.raises(tfmcert.InputError, match="at least 2"):
         probe_estimate(space, probes[:, :1], probes[:, :1])

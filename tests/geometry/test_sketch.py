@@ -5,7 +5,8 @@ import torch
 import tfmcert
 from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.manifold import TangentSpace
-from tfmcert.geometry.sketch import Seen, sketch
+from tfmcert.geometry.probes import rademacher
+from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, _estimate, sketch
 from tfmcert.verdict import COVERAGE_FACTOR
 from tfmcert_controls import coupled, separable, standardized
 
@@ -97,7 +98,29 @@ def test_the_sketch_is_unbiased_and_its_interval_covers():
 
 def test_a_sketch_with_a_product_per_direction_is_exact(y):
     H = coupled(y).extended(1.0).hessian().numpy()
-    result, exact = sketch(Corrections(y), H.__matmul__, 32, np.random.default_rng(0)), tfmcert.certificates(H, y)
+    result, exact = sketched(H, y, budget=len(y) - 2)[0], tfmcert.certificates(H, y)
     assert result.products == len(y) - 2
     found = result.estimate
     assert (found.x_sep, found.a_t, found.tangent_norm) == pytest.approx((exact.x_sep, exact.a_t, exact.tangent_norm))
+    assert found.a_t_share_error == found.x_sep_share_error == 0
+
+
+@pytest.mark.parametrize("budget", [MIN_PRODUCTS, 10, 11, 15])
+def test_half_of_any_budget_goes_to_probes(y, budget):
+    asked = [block.shape[1] for block in sketched(coupled(y).hessian().numpy(), y, budget)[1]]
+    assert (sum(asked[:-1]), sum(asked)) == (budget // 2, budget)
+
+
+def test_the_errors_are_those_of_leaving_out_each_probe_in_turn():
+    generator = np.random.default_rng(0)
+    y, noise, signs = generator.normal(size=48), generator.normal(size=(48, 48)), rademacher(48, 5, generator)
+    H = (noise + noise.T) / 10 + np.diag(1 + generator.normal(size=48))
+    seen = sketched(H, y, enough=lambda seen: True)[0].seen
+
+    def estimate(signs):
+        return _estimate(Corrections(y), seen, signs, seen.unseen(signs), H @ seen.unseen(signs))
+
+    left_out = [estimate(np.delete(signs, probe, axis=1)) for probe in range(5)]
+    shares = np.square([(e.a_t / e.tangent_norm, e.x_sep / e.a_t) for e in left_out])
+    found = estimate(signs)
+    assert (found.a_t_share_error, found.x_sep_share_error) == pytest.approx(np.sqrt(4 * shares.var(0)))

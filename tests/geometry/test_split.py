@@ -41,3 +41,4 @@ def test_shares_of_the_residual_sum_to_one_over_the_joint_queries():
     weights = residual_weights(CORRECTIONS, first + second, np.full(3, 1.5))
     assert (np.vdot(weights, first), np.vdot(weights, second)) == pytest.approx((0, 1))
     assert np.vdot(weights[0], first[0]) == pytest.approx(2 / 8 / 2)
+    assert not weights[2].any()
