@@ -191,9 +191,9 @@ def test_bad_input(y, arguments, cause):
 
 def test_validation_passes_and_can_fail(y, monkeypatch):
     model = AttentionRegressor(len(y))
-    good = validate(model, y.float())
-    assert good.passed
-    assert good.max_error < 0.01
+    assert validate(model, y.float()).passed
+    # One probe has almost no curvature, so in float32 its error is the native kernel's rounding, which varies by CPU.
+    assert validate(model, y).max_error < 1e-6
     attend = EagerAttention.attend
     monkeypatch.setattr(EagerAttention, "attend", lambda self, *args: attend(self, *args[:-1], 1.1 * args[-1]))
     assert not validate(model, y.float()).passed
