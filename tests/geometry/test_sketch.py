@@ -96,9 +96,10 @@ def test_the_sketch_is_unbiased_and_its_interval_covers():
     assert np.median([e.x_sep_share_error for e in estimates]) < 2 * errors.std()
 
 
-def test_a_sketch_with_a_product_per_direction_is_exact(y):
+@pytest.mark.parametrize("spare", [0, 10])
+def test_a_sketch_with_a_product_per_direction_is_exact(y, spare):
     H = coupled(y).extended(1.0).hessian().numpy()
-    result, exact = sketched(H, y, budget=len(y) - 2)[0], tfmcert.certificates(H, y)
+    result, exact = sketched(H, y, budget=len(y) - 2 + spare)[0], tfmcert.certificates(H, y)
     assert result.products == len(y) - 2
     found = result.estimate
     assert (found.x_sep, found.a_t, found.tangent_norm) == pytest.approx((exact.x_sep, exact.a_t, exact.tangent_norm))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import tfmcert
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.measurements.fingerprint import fingerprint
-from tfmcert.measurements.validation import validate
+from tfmcert.measurements.validation import STEPS, _plateau, validate
 from tfmcert_controls import affine, coupled, separable, standardized
 from tfmcert_controls.networks import AttentionRegressor
 
@@ -191,12 +191,24 @@ def test_bad_input(y, arguments, cause):
 
 def test_validation_passes_and_can_fail(y, monkeypatch):
     model = AttentionRegressor(len(y))
-    assert validate(model, y.float()).passed
-    # One probe has almost no curvature, so in float32 its error is the native kernel's rounding, which varies by CPU.
+    good = validate(model, y.float())
+    assert good.passed
+    assert good.max_error < 0.01
     assert validate(model, y).max_error < 1e-6
     attend = EagerAttention.attend
     monkeypatch.setattr(EagerAttention, "attend", lambda self, *args: attend(self, *args[:-1], 1.1 * args[-1]))
     assert not validate(model, y.float()).passed
+
+
+@pytest.mark.parametrize("rounding", [0, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4])
+def test_validation_takes_the_step_with_the_least_error(rounding):
+    def error(step):
+        return np.hypot(step**2, rounding / step)
+
+    def disagreement(coarse, fine):
+        return np.linalg.norm([coarse**2 - fine**2, rounding / coarse, rounding / fine])
+
+    assert _plateau(disagreement) == min(STEPS, key=error)
 
 
 def test_a_fingerprint_ignores_the_extension_and_the_route(y):

@@ -1,5 +1,6 @@
 """Eager Hessian products against central differences of the native-kernel gradient (appendix B.3)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -46,14 +47,11 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
         progress(0.8 * min(1.0, difference.cache_info().misses / (len(directions) + 6)))
         return (ahead - behind) / (2 * step)
 
-    # The plateau is where adjacent steps agree best, on one probe and one column. The Hessian has no say in it.
-    step, smallest_change = STEPS[0], np.inf
-    for coarse, fine in pairwise(STEPS):
-        change = max(np.median(_errors(difference(i, coarse), difference(i, fine))) for i in (0, PROBES))
-        if change >= smallest_change and smallest_change < MAX_ERROR:
-            break
-        if change < smallest_change:
-            step, smallest_change = fine, change
+    def disagreement(coarse: float, fine: float) -> float:
+        """On one probe and one column. The Hessian has no say in the step."""
+        return max(float(np.median(_errors(difference(i, coarse), difference(i, fine)))) for i in (0, PROBES))
+
+    step = _plateau(disagreement)
     differences = np.stack([difference(index, step) for index in range(len(directions))], axis=1)
 
     eager = Derivatives(g, y)
@@ -76,6 +74,21 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
         matched_columns=matched,
         hessian_over_gradient=float(_quotient(hessian_norms, gradient_norms, 0.0).mean()),
     )
+
+
+def _plateau(disagreement: Callable[[float, float], float]) -> float:
+    """The more accurate of the two adjacent steps that agree best."""
+    step, smallest_change, truncation = STEPS[0], np.inf, np.inf
+    for coarse, fine in pairwise(STEPS):
+        change = disagreement(coarse, fine)
+        if change >= smallest_change and smallest_change < MAX_ERROR:
+            break
+        if change < smallest_change:
+            # Truncation is mostly the coarser step's error, and rounding the finer one's. They add in squares.
+            rounding_dominates = change**2 - truncation**2 > truncation**2
+            step, smallest_change = coarse if rounding_dominates else fine, change
+        truncation = change * (fine / coarse) ** 2  # of the next pair: it falls with the square of the step
+    return step
 
 
 def _errors(values: Array, reference: Array) -> Array:
