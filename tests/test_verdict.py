@@ -3,7 +3,7 @@ from math import inf, isnan, nan
 import pytest
 from scipy import stats
 
-from tfmcert.measurements.figures import Figures, average, from_norms, noise_floor
+from tfmcert.certification.figures import Figures, average, from_norms, noise_floor
 from tfmcert.verdict import COVERAGE_FACTOR, combine, judge, share_interval
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfmcert.black_box.certification import certify_estimator as certify_estimator
+    from tfmcert.certification.certify import certify as certify
     from tfmcert.derivatives.engines import hessian as hessian
     from tfmcert.errors import InputError as InputError
     from tfmcert.errors import TfmcertError as TfmcertError
     from tfmcert.errors import TfmcertWarning as TfmcertWarning
     from tfmcert.geometry.certificates import certificates as certificates
-    from tfmcert.measurements.certification import certify as certify
     from tfmcert.models.adapter import Adapter as Adapter
     from tfmcert.models.adapter import Replay as Replay
     from tfmcert.models.adapter import capture_call as capture_call
@@ -27,7 +27,7 @@ _HOMES = {
     "TfmcertWarning": "errors",
     "capture_call": "models.adapter",
     "certificates": "geometry.certificates",
-    "certify": "measurements.certification",
+    "certify": "certification.certify",
     "certify_estimator": "black_box.certification",
     "hessian": "derivatives.engines",
     "label_map": "models.model",

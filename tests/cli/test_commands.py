@@ -84,7 +84,7 @@ def test_undecided_exits_3(cli):
 def test_validate(cli, monkeypatch):
     command = "validate tabdpt-v1.2 --weights miniature --rows 20 --queries 1"
     assert cli(command, "--json").json["passed"]
-    monkeypatch.setattr("tfmcert.measurements.validation.MAX_ERROR", 1e-9)
+    monkeypatch.setattr("tfmcert.certification.validation.MAX_ERROR", 1e-9)
     assert cli(command).code == 1
 
 

@@ -11,8 +11,8 @@ import torch
 
 import tfmcert
 from tfmcert.black_box.refitting import Refitter, predict
+from tfmcert.certification.validation import validate
 from tfmcert.errors import AssumptionError, UnavailableError
-from tfmcert.measurements.validation import validate
 from tfmcert.models import registry
 from tfmcert.models.model import Model
 

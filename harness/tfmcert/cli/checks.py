@@ -25,8 +25,8 @@ def validate(
     as_json: o.Json = False,
 ) -> None:
     """Check eager Hessian products against central differences of the native-kernel gradient."""
+    from tfmcert.certification import validation
     from tfmcert.derivatives.memory import explaining_exhaustion
-    from tfmcert.measurements import validation
     from tfmcert.models.model import Model
     from tfmcert.progress import part
     from tfmcert.runs.unit import context_for, table_for
@@ -71,7 +71,7 @@ def calibrate(
     as_json: o.Json = False,
 ) -> None:
     """Compute every statistic on maps whose class is known (the paper's Table 3)."""
-    from tfmcert.measurements import calibration
+    from tfmcert.certification import calibration
 
     results = calibration.calibrate(rows, seed)
     passed = all(result.passed for result in results)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.interventions import blocking_statistics
 from tfmcert.derivatives.products import LabelFunction, finite
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array
-from tfmcert.measurements.permutations import permutation_statistics
 
 Case = tuple[LabelFunction, torch.Tensor]
 """A map and the labels to measure it at. Figures are means over the cases and their queries."""

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from sklearn.metrics import r2_score
 
+from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.data.features import standardize_features
 from tfmcert.data.stream import Stream
 from tfmcert.derivatives.products import LabelFunction, predictions_at, to_numpy
 from tfmcert.geometry.manifold import Array
-from tfmcert.measurements.permutations import permutation_statistics
 from tfmcert.measurements.smoothers import BANDWIDTHS, typical_distance
 from tfmcert.measurements.surrogates import permutations
 

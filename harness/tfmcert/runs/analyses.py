@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tfmcert.certification.certify import Certification, certify
+from tfmcert.certification.permutations import permutation_statistics
+from tfmcert.certification.validation import validate
 from tfmcert.data import synthetic
 from tfmcert.data.contexts import Context
 from tfmcert.data.features import encode_features
@@ -14,15 +17,12 @@ from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import AssumptionError, InputError
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.measurements import surrogates
-from tfmcert.measurements.certification import Certification, certify
 from tfmcert.measurements.local_model import fit_local_model
 from tfmcert.measurements.patching import patch_scores
-from tfmcert.measurements.permutations import permutation_statistics
 from tfmcert.measurements.probing import probe
 from tfmcert.measurements.readout import before_the_head
 from tfmcert.measurements.second_differences import second_differences
 from tfmcert.measurements.smoothers import compare
-from tfmcert.measurements.validation import validate
 from tfmcert.models.model import LabelMap, replay_of
 from tfmcert.progress import Progress, silent
 from tfmcert.runs.settings import Measurement, Setting

@@ -9,12 +9,12 @@ import numpy as np
 from tfmcert.black_box.bumps import bump_test, ridge_weights
 from tfmcert.black_box.certification import EstimatorCertification, certify_refitter
 from tfmcert.black_box.refitting import Refitter, predict
+from tfmcert.certification.fingerprint import black_box_fingerprint
 from tfmcert.data.contexts import Context
 from tfmcert.data.features import encode_features
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array
 from tfmcert.measurements.accuracy import score
-from tfmcert.measurements.fingerprint import black_box_fingerprint
 from tfmcert.models.model import Model, package_call
 from tfmcert.runs.analyses import prefixed
 from tfmcert.runs.records import Operators, Result

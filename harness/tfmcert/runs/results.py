@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from tfmcert.certification.certify import Certification
+from tfmcert.certification.figures import Figures
+from tfmcert.certification.fingerprint import fingerprint
+from tfmcert.certification.pictures import pictures
 from tfmcert.data.contexts import Context
 from tfmcert.derivatives.memory import explaining_exhaustion
 from tfmcert.derivatives.products import to_numpy
 from tfmcert.geometry.manifold import Array
 from tfmcert.measurements.accuracy import accuracy
-from tfmcert.measurements.certification import Certification
 from tfmcert.measurements.entropy import match_entropy
-from tfmcert.measurements.figures import Figures
-from tfmcert.measurements.fingerprint import fingerprint
-from tfmcert.measurements.pictures import pictures
 from tfmcert.models.model import Model
 from tfmcert.progress import Progress, part, silent
 from tfmcert.runs.analyses import ANALYSES, Case, prefixed

@@ -88,6 +88,6 @@ class Validation(_Case):
     unit = "relative error"
 
     def track_median_error(self) -> float:
-        from tfmcert.measurements.validation import validate
+        from tfmcert.certification.validation import validate
 
         return validate(self.g, self.g.labels).median_error

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import tfmcert
+from tfmcert.certification.fingerprint import fingerprint
+from tfmcert.certification.validation import STEPS, _plateau, validate
 from tfmcert.derivatives.attention import EagerAttention
-from tfmcert.measurements.fingerprint import fingerprint
-from tfmcert.measurements.validation import STEPS, _plateau, validate
 from tfmcert_controls import affine, coupled, separable, standardized
 from tfmcert_controls.networks import AttentionRegressor
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
+from tfmcert.certification.figures import Figures, average, from_norms, noise_floor
 from tfmcert.derivatives.audit import Audit, audit
 from tfmcert.derivatives.engines import Engine, check_engine, compute_hessians
 from tfmcert.derivatives.memory import explaining_exhaustion, require_room
@@ -15,7 +16,6 @@ from tfmcert.geometry.certificates import Corrections, norm
 from tfmcert.geometry.manifold import Array
 from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, sketch
 from tfmcert.geometry.split import AttentionEffect, attention_effect, residual_weights
-from tfmcert.measurements.figures import Figures, average, from_norms, noise_floor
 from tfmcert.progress import Progress, between, part, silent
 from tfmcert.verdict import Source, Verdict, combine, judge
 

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from tfmcert.certification.certify import certify
+from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.data.stream import Stream
-from tfmcert.measurements.certification import certify
-from tfmcert.measurements.permutations import permutation_statistics
 from tfmcert.verdict import Verdict
 from tfmcert_controls import Control, affine, coupled, separable, standardized
 
