@@ -10,6 +10,7 @@ from scipy.stats import t as student
 
 from tfmcert.black_box import designs, floor
 from tfmcert.black_box.designs import Contrast, Labels
+from tfmcert.black_box.fingerprint import fingerprint_contrast
 from tfmcert.black_box.refitting import Refitter
 from tfmcert.data.stream import Stream
 from tfmcert.errors import AssumptionError, InputError
@@ -77,6 +78,7 @@ def certify_estimator(
 
 
 def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:
+    """Unless the verdict is `undecided`, `fit` is left fitted on `y` and has seen the fingerprint's labels."""
     if budget < MIN_BUDGET:
         raise InputError(f"the budget must allow at least {MIN_BUDGET} fits")
     labels = _checked(y, fit.is_classifier)
@@ -111,7 +113,7 @@ def _certify(
     linear: list[Contrast] = []
     leaves_values, round_cost = True, 3 if fit.is_classifier else 6
     while fit.fits + round_cost < budget and len(joint) < budget:
-        joint.append(designs.block_permutation(y, codes, stream))
+        joint.append(designs.block_permutation(y, codes, stream) if joint else fingerprint_contrast(y))
         _evaluate(fit, joint[-1])
         if not fit.is_classifier:
             leaves_values = _add_linear(fit, y, joint[-1], stream, linear, leaves_values, budget)
@@ -202,7 +204,7 @@ class _Test:
         index, query, column = map(int, np.unravel_index(self._ratios.argmax(), self._ratios.shape))
         contrast = self._contrasts[index]
         return Witness(
-            labels=np.array(contrast.labels),
+            labels=np.array([self._fit.as_given(labels) for labels in contrast.labels]),
             coefficients=contrast.coefficients,
             query=query,
             column=column if self._values.shape[2] > 1 else None,

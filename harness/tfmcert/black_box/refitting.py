@@ -2,17 +2,17 @@
 
 import copy
 import inspect
-from functools import cache
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from tfmcert.black_box.designs import Labels
-from tfmcert.errors import AssumptionError, InputError, summary
+from tfmcert.errors import AssumptionError, InputError, TfmcertError, summary
 from tfmcert.geometry.manifold import Array
-
-# Packages that read their checkpoint again in every `fit`, and the method that does it.
-LOADERS = {"tabicl": "_load_model", "tabpfn": "_initialize_model_variables"}
 
 
 class Refitter:
@@ -24,9 +24,9 @@ class Refitter:
         if self.is_classifier and not hasattr(self.estimator, "predict_proba"):
             raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
         self.fixed_parameters = _make_repeatable(self.estimator)
-        _keep_weights_loaded(self.estimator)
         self.fits = 0
         self._X, self._X_query = X, X_query
+        self._numbers_classes = False
         self._seen: dict[bytes, Array] = {}
 
     def __call__(self, labels: Labels) -> Array:
@@ -48,16 +48,38 @@ class Refitter:
         return max((value for value in named if isinstance(value, float)), default=0.0)
 
     def afresh(self, labels: Labels) -> Array:
+        """Fit and predict, even if these labels were fitted before."""
         self.fits += 1
         try:
-            # Copies, because some estimators centre their arguments in place.
-            self.estimator.fit(copy.deepcopy(self._X), labels.copy())
-            predictions = predict(self.estimator, copy.deepcopy(self._X_query))
+            with _seeded():
+                # Copies, because some estimators centre their arguments in place.
+                self.estimator.fit(copy.deepcopy(self._X), self.as_given(labels).copy())
+                predictions = predict(self.estimator, copy.deepcopy(self._X_query))
+        except Exception as error:
+            if self.fits == 1 and self.is_classifier and labels.dtype.kind in "OU":
+                self._numbers_classes = True
+                return self.afresh(labels)
+            raise AssumptionError(f"the estimator failed ({summary(error)})") from error
+        return _finite(predictions)
+
+    def as_given(self, labels: Labels) -> Labels:
+        """The labels as the estimator receives them: numbered from zero, if it is a classifier that refuses text."""
+        return np.unique(labels, return_inverse=True)[1] if self._numbers_classes else labels
+
+    def predict(self, X: Any) -> Array:
+        """The last fit's predictions for other rows."""
+        try:
+            with _seeded():
+                predictions = predict(self.estimator, copy.deepcopy(X))
         except Exception as error:
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
-        if not np.isfinite(predictions).all():
-            raise AssumptionError("the estimator's predictions are not finite")
-        return predictions
+        return _finite(predictions)
+
+
+def _finite(predictions: Array) -> Array:
+    if not np.isfinite(predictions).all():
+        raise AssumptionError("the estimator's predictions are not finite")
+    return predictions
 
 
 def predict(estimator: Any, X: Any) -> Array:
@@ -82,9 +104,15 @@ def private_copy(estimator: Any) -> Any:
     """A deep copy of an estimator, or what a factory makes."""
     if isinstance(estimator, type) or (callable(estimator) and not hasattr(estimator, "fit")):
         try:
-            made = estimator()
-        except TypeError as error:
-            raise InputError(f"an estimator's factory must take no arguments ({error})") from error
+            with _seeded():
+                made = estimator()
+        except TfmcertError:
+            raise
+        except (Exception, SystemExit) as error:
+            name = getattr(estimator, "__name__", type(estimator).__name__)
+            raise InputError(
+                f"{name}() failed ({summary(error)}); a factory must take no arguments and return an estimator"
+            ) from error
     else:
         try:
             made = copy.deepcopy(estimator)
@@ -117,7 +145,19 @@ def _make_repeatable(estimator: Any) -> dict[str, Any]:
     return fixed
 
 
-def _keep_weights_loaded(estimator: Any) -> None:
-    loader = LOADERS.get(type(estimator).__module__.partition(".")[0], "")
-    if hasattr(estimator, loader):
-        setattr(estimator, loader, cache(getattr(estimator, loader)))
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Start the global generators of Python, NumPy and torch from seed 0, and then give the caller's state back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    # Only devices in use are forked, since reading another's state would start it.
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices):
+        random.seed(0)
+        np.random.seed(0)
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -2,9 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from tfmcert.data.features import encode_features
 from tfmcert.data.stream import Stream
@@ -22,10 +24,26 @@ MIN_HELD_OUT = 32
 class Context:
     X: pd.DataFrame
     y: Array
+    """For classification, this and `y_held_out` hold indices into `classes`."""
     X_query: pd.DataFrame
     X_held_out: pd.DataFrame
     """Rows outside the context, on which accuracy is measured. The queries are the first of them."""
     y_held_out: Array
+    classes: NDArray[Any] | None = None
+    """The names of all the table's classes, or None for regression. The context may lack some."""
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """What an estimator is fitted on: `y` for regression, and otherwise the classes' names or indices.
+
+        Names are used if they are text that sorts as the indices do. So the columns of `predict_proba` are always
+        those of `np.unique(y)`, and a baseline does not depend on what the classes are called.
+        """
+        if self.classes is None:
+            return self.y
+        indices, names = self.y.astype(int), self.classes.tolist()
+        is_sorted_text = all(isinstance(name, str) for name in names) and names == sorted(names)
+        return self.classes[indices] if is_sorted_text else indices
 
     @property
     def digest(self) -> str:
@@ -50,7 +68,8 @@ def draw_context(table: Table, rows: int, queries: int, seed: int = 0, index: in
     order = Stream(seed, index).permutation(total)
     inside, outside = order[:rows], order[rows : rows + max(queries, HELD_OUT)]
     if np.ptp(table.labels[inside]) == 0:
-        raise InputError(f"context {index} of {table.name} has no label variance; use more --rows or another --seed")
+        fault = "has no label variance" if table.classes is None else "holds only one class"
+        raise InputError(f"context {index} of {table.name} {fault}; use more --rows or another --seed")
     X = table.features
     return Context(
         X.iloc[inside],
@@ -58,4 +77,5 @@ def draw_context(table: Table, rows: int, queries: int, seed: int = 0, index: in
         X.iloc[outside[:queries]],
         X.iloc[outside],
         table.labels[outside],
+        table.classes,
     )

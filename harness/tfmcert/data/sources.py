@@ -9,7 +9,7 @@ import pandas as pd
 
 from tfmcert.data.files import read_file
 from tfmcert.data.openml import fetch_openml
-from tfmcert.data.synthetic import MULTI_INDEX, gaussian_process
+from tfmcert.data.synthetic import MULTI_INDEX, clusters, gaussian_process
 from tfmcert.data.table import Table, split_target
 from tfmcert.errors import InputError, unknown
 from tfmcert_controls.gaussian_process import NOISES
@@ -32,10 +32,23 @@ def _diabetes() -> pd.DataFrame:
     return load_diabetes(as_frame=True, scaled=False).frame
 
 
+def _bundled_classes(name: str) -> pd.DataFrame:
+    from sklearn import datasets
+
+    bundle = getattr(datasets, f"load_{name}")(as_frame=True)
+    return bundle.frame.assign(target=bundle.target_names[bundle.target])
+
+
+CLASS_TABLES: dict[str, Callable[[], pd.DataFrame]] = {
+    "synthetic_classes": partial(clusters, 3),
+    "synthetic_classes_12": partial(clusters, 12),
+    **{name: partial(_bundled_classes, name) for name in ("iris", "wine", "breast_cancer", "digits")},
+}
 EMBEDDED: dict[str, Callable[[], pd.DataFrame]] = {
     "diabetes": _diabetes,
     **{name: task.table for name, task in MULTI_INDEX.items()},
     **{name: partial(gaussian_process, name) for name in NOISES},
+    **CLASS_TABLES,
 }
 
 
@@ -50,10 +63,11 @@ def load_table(source: str | Path, target: str | None = None, *, classes: bool =
 
 def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
     name = canonical(source) if isinstance(source, str) else ""
-    if name in EMBEDDED:
+    path = _expanded(source)
+    # A name as common as `wine` may well be that of the user's own table, which then comes first.
+    if name in EMBEDDED and not (name in CLASS_TABLES and (_is_file(path) or _local_copy(name))):
         return name, EMBEDDED[name](), None
-    path = Path(source).expanduser()
-    if name not in OPENML_IDS and path.is_file():
+    if name not in OPENML_IDS and _is_file(path):
         return path.name, read_file(path), None
     if name and (copy := _local_copy(name)):
         return name, read_file(copy), None
@@ -66,8 +80,16 @@ def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
 
 def _local_copy(name: str) -> Path | None:
     folder = os.environ.get("TFMCERT_DATA")
-    copy = Path(folder or "").expanduser() / f"{name.removeprefix('openml:')}.csv.gz"
-    return copy if folder and copy.is_file() else None
+    copy = _expanded(folder or "") / f"{name.removeprefix('openml:')}.csv.gz"
+    return copy if folder and _is_file(copy) else None
+
+
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - `Path.expanduser` raises for an unknown user.
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - `Path.is_file` raises for a name that is too long.
 
 
 def known_name(source: str) -> str:

@@ -1,10 +1,11 @@
-"""The paper's synthetic tasks as tables: synthetic_mi (appendix B.2) and the Gaussian process (C.5)."""
+"""Synthetic tables: the paper's synthetic_mi (appendix B.2) and Gaussian process (C.5), and one with classes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from tfmcert.data.stream import Stream
 from tfmcert.geometry.manifold import Array
@@ -13,6 +14,8 @@ from tfmcert_controls import gaussian_process as task
 ROWS, FEATURES, BUMPS = 8192, 16, 6
 BUMP_WIDTH, NOISE = 0.2, 0.05
 GP_ROWS, GP_WAVES = 2048, 512
+CLASS_ROWS, CLASS_FEATURES, CLASS_SPREAD = 2048, 6, 0.8
+TREES = ("ash", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew")
 
 
 class MultiIndex:
@@ -64,6 +67,15 @@ def gaussian_process(name: str) -> pd.DataFrame:
     return _frame(X, signal + task.NOISE * stream.normal(GP_ROWS) + outliers * contaminated)
 
 
-def _frame(X: Array, y: Array) -> pd.DataFrame:
+def clusters(classes: int) -> pd.DataFrame:
+    """Each class is two Gaussian clusters, so no linear boundary is best. The classes are named after trees."""
+    stream = Stream(0, classes)
+    centres = stream.normal(2 * classes, CLASS_FEATURES)
+    cluster = stream.permutation(CLASS_ROWS) % len(centres)
+    X = centres[cluster] + CLASS_SPREAD * stream.normal(CLASS_ROWS, CLASS_FEATURES)
+    return _frame(X.round(6), cluster).assign(y=np.array(TREES)[cluster % classes])
+
+
+def _frame(X: Array, y: NDArray[Any]) -> pd.DataFrame:
     # The last bits of exp and of a matrix product depend on the platform; six decimals do not.
     return pd.DataFrame(X, columns=[f"x{column}" for column in range(X.shape[1])]).assign(y=y.round(6))

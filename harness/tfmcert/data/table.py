@@ -1,12 +1,19 @@
-"""A regression table, checked once."""
+"""A table for regression or classification, checked once."""
 
+import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from tfmcert.errors import InputError, unknown
+from tfmcert.errors import InputError, TfmcertWarning, unknown
 from tfmcert.geometry.manifold import Array
+
+FEW_CLASSES, MANY_CLASSES = 10, 200
+ROWS_PER_CLASS = 4
+"""Whole numbers that recur less often than this on average are taken to be quantities."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,9 @@ class Table:
     target: str
     features: pd.DataFrame
     labels: Array
+    """For classification, each row's index into `classes`."""
+    classes: NDArray[Any] | None = None
+    """The names of the classes, or None for regression."""
 
 
 def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes: bool = False) -> Table:
@@ -25,28 +35,63 @@ def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes:
         raise InputError(f"{name} has no rows")
     columns = [str(column) for column in frame.columns]
     index = len(columns) - 1 if target is None else _find(target, columns)
-    column = frame.iloc[:, index]
-    if classes:
-        column = pd.Series(pd.factorize(column, sort=True)[0]).where(column.notna().to_numpy())
+    column, where = frame.iloc[:, index], f"the target {columns[index]!r} of {name}"
+    labels, names = _classes(column, where) if classes else (_quantities(column, where), None)
+    return Table(name, columns[index], frame.iloc[:, np.arange(len(columns)) != index], labels, names)
+
+
+def _quantities(column: pd.Series, where: str) -> Array:
     if pd.api.types.is_datetime64_any_dtype(column):
-        raise InputError(
-            f"the target {columns[index]!r} of {name} is not numeric but a date; choose another with --target"
-        )
-    labels = pd.to_numeric(column, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
-    where = f"the target {columns[index]!r} of {name}"
+        raise InputError(f"{where} is not numeric but a date; choose another with --target")
+    labels: Array = pd.to_numeric(column, errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
     if (text := np.isnan(labels) & column.notna().to_numpy()).any():
         raise InputError(
-            f"{where} is not numeric: row {text.argmax() + 1} holds {column.iloc[text.argmax()]!r}; "
-            "correct it, or choose another column with --target"
+            f"{where} is not numeric: row {text.argmax() + 1} holds {column.iloc[text.argmax()]!r:.60}; "
+            "correct it, choose another column with --target, or use --task classification"
         )
-    if (bad := ~np.isfinite(labels)).any():
+    _refuse_missing(~np.isfinite(labels), where)
+    values = np.unique(labels)
+    if len(values) == 1:
+        raise InputError(f"{where} is constant: no label variance, every value is {labels[0]:g}")
+    if len(values) <= min(FEW_CLASSES, len(labels) / (2 * ROWS_PER_CLASS)) and not (values % 1).any():
+        warnings.warn(
+            f"{where} takes only the values {', '.join(f'{value:g}' for value in values)} and is read as a quantity; "
+            "if those are classes, use --task classification",
+            TfmcertWarning,
+            stacklevel=3,
+        )
+    return labels
+
+
+def _classes(column: pd.Series, where: str) -> tuple[Array, NDArray[Any]]:
+    try:
+        codes, found = pd.factorize(column, sort=True)
+    except (TypeError, NotImplementedError) as error:
+        raise InputError(f"{where} holds several values in a cell; choose another column with --target") from error
+    names = np.array(found.tolist(), dtype=object)
+    limit = len(codes) / 2
+    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+        _refuse_missing(~np.isfinite(column.to_numpy(dtype=np.float64, na_value=np.nan)), where)
+        whole = not any(name % 1 for name in names)
+        names = np.array([int(name) for name in names], dtype=object) if whole else names
+        limit = min(MANY_CLASSES, len(codes) / ROWS_PER_CLASS) if whole else 0
+    _refuse_missing(codes < 0, where)
+    if len(names) == 1:
+        raise InputError(f"{where} is constant: every row is of the class {names[0]!r:.60}")
+    if len(names) > max(2 * FEW_CLASSES, limit):
+        raise InputError(
+            f"{where} has {len(names):,} different values in {len(codes):,} rows, so it is continuous or an id and "
+            "not classes; choose another column with --target, or use a regressor and --task regression"
+        )
+    return codes.astype(np.float64), names
+
+
+def _refuse_missing(bad: NDArray[np.bool_], where: str) -> None:
+    if bad.any():
         raise InputError(
             f"{where} is missing or not finite in {bad.sum()} of {len(bad)} rows, first in row {bad.argmax() + 1}; "
             "remove those rows"
         )
-    if np.ptp(labels) == 0:
-        raise InputError(f"{where} is constant: no label variance, every value is {labels[0]:g}")
-    return Table(name, columns[index], frame.iloc[:, np.arange(len(columns)) != index], labels)
 
 
 def _find(target: str, columns: list[str]) -> int:
