@@ -1,0 +1,1 @@
+"""Other releases of a model: building them apart from the user's environment, comparing them, and bisecting."""
