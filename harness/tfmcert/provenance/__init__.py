@@ -1,0 +1,3 @@
+"""Which code is running, and on what. Nothing here imports the code that it describes."""
+
+UNKNOWN = "unknown"
