@@ -134,7 +134,10 @@ def test_the_pretrained_route_on_a_loopback_hub(hub, task, name, files):
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
-    [((403, {}, b""), "could not download"), ((401, {"X-Error-Code": "GatedRepo"}, b""), "licence gate.*HF_TOKEN")],
+    [
+        ((403, {}, b""), "refused .HTTP 403 Forbidden.*HF_TOKEN"),
+        ((401, {"X-Error-Code": "GatedRepo"}, b""), "licence gate.*HF_TOKEN"),
+    ],
 )
 def test_a_refused_download_takes_one_line(hub, reply, cause):
     hub.routes[".ckpt"] = reply

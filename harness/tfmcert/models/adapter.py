@@ -1,5 +1,6 @@
 """What a model has to provide. Everything else, the checks included, is shared."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,9 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.errors import AssumptionError, UnavailableError
+from tfmcert.errors import AssumptionError, InputError, UnavailableError
 
 Size = Literal["released", "shallow", "miniature"]
+Task = Literal["regression", "classification"]
+Scaling = Literal["standard", "min-max"]
 Config = Mapping[str, Any]
 
 
@@ -62,6 +65,8 @@ class Adapter(ABC):
     """The distribution that runs the model."""
     versions: str = ""
     """The releases of it that can, as a requirement specifier."""
+    scaling: Scaling = "standard"
+    """What the package does to the labels before its network sees them."""
     ddof: int = 0
     """The package divides by the standard deviation with this many degrees of freedom removed."""
     label_dtype: type[np.floating[Any]] = np.float64
@@ -71,6 +76,20 @@ class Adapter(ABC):
     inference: Mapping[str, str] = MappingProxyType({})
     """The package's options that decide how the differentiated member predicts, for the record."""
     architecture: Architecture | None = None
+
+    def configured(self, task: Task, options: Config) -> "Adapter":
+        """This adapter for one task, and for the estimator options that a user chose.
+
+        As it stands it serves regression, and hands the options to the estimators' `set_params`.
+        """
+        if task != "regression":
+            raise InputError(f"the adapter of {self.package} has no classifier")
+        if not options:
+            return self
+        adapter: Any = copy.copy(self)
+        adapter.load = lambda *arguments: _with_options(self.load(*arguments), options)
+        adapter.load_default = lambda *arguments: _with_options(self.load_default(*arguments), options)
+        return adapter
 
     def download(self) -> Path:
         """The pretrained checkpoint, fetched unless it is cached."""
@@ -87,6 +106,13 @@ class Adapter(ABC):
     @abstractmethod
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         """Fit, predict once, and capture the network call. Fitting again must not alter the result."""
+
+
+def _with_options(estimator: Any, options: Config) -> Any:
+    if not hasattr(estimator, "set_params"):
+        raise InputError(f"{type(estimator).__name__} has no set_params, so it takes no estimator options")
+    estimator.set_params(**options)
+    return estimator
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Pretrained checkpoints from the Hugging Face hub, in the cache that the packages themselves use."""
 
+from http import HTTPStatus
 from pathlib import Path
 
 from tfmcert.errors import UnavailableError, summary
@@ -21,10 +22,23 @@ def fetch(repository: str, filename: str) -> Path:
             f"{repository} is behind a licence gate; accept it at https://huggingface.co/{repository} and set HF_TOKEN"
         ) from error
     except Exception as error:  # the hub client lets its HTTP library's own errors through
-        raise UnavailableError(
-            f"could not download {filename} from {repository} ({summary(error.__cause__ or error)}); "
-            f"check the network, {WITHOUT_DOWNLOAD}"
-        ) from error
+        raise failed_download(f"{filename} from {repository}", error) from error
+
+
+def failed_download(what: str, error: BaseException) -> UnavailableError:
+    """A server that answered with a refusal is told apart from one that could not be reached."""
+    cause: BaseException | None = error
+    while cause:
+        status = getattr(cause, "code", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return UnavailableError(
+                f"the download of {what} was refused (HTTP {status} {HTTPStatus(status).phrase}); accept the model's "
+                f"terms on the hub and set HF_TOKEN to a key that may read it, {WITHOUT_DOWNLOAD}"
+            )
+        cause = cause.__cause__
+    return UnavailableError(
+        f"could not download {what} ({summary(error.__cause__ or error)}); check the network, {WITHOUT_DOWNLOAD}"
+    )
 
 
 def revision(checkpoint: Path) -> str | None:

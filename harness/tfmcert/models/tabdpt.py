@@ -1,8 +1,10 @@
 """TabDPT 1.2 and 1.3. The readout is a softmax over label bins, times the bins' centres."""
 
+import inspect
 import json
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 
 from tfmcert.models import hub
-from tfmcert.models.adapter import Adapter, Architecture, Config, Replay, Size, capture_call
+from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
+from tfmcert.models.built_in import BuiltInAdapter
 
 # fmt: off
 RELEASED = dict(
@@ -29,6 +32,8 @@ SIZES: dict[Size, Config] = {
         regression_bin_max=5,
     ),
 }
+# One released network serves both tasks. The regression miniature has room for three classes only.
+CLASSIFIER_SIZES: dict[Size, Config] = {size: dict(config, max_num_classes=16) for size, config in SIZES.items()}
 CONSTRUCTOR_NAMES = dict(
     emsize="ninp", ff_dim="nhid", max_num_features="num_features", max_num_classes="n_out",
     min_eval_context="base_len", max_eval_context="max_len",
@@ -44,10 +49,10 @@ def bin_mean(network: Any, logits: torch.Tensor) -> torch.Tensor:
 
 
 class TabDPTArchitecture(Architecture):
-    sizes = SIZES
     gains = ("q_norm.weight", "k_norm.weight")
 
-    def __init__(self, version: str) -> None:
+    def __init__(self, version: str, task: Task) -> None:
+        self.sizes = SIZES if task == "regression" else CLASSIFIER_SIZES
         self.checkpoint_name = f"tabdpt-v{version}.safetensors"
 
     def build(self, size: Size) -> torch.nn.Module:
@@ -62,35 +67,60 @@ class TabDPTArchitecture(Architecture):
         save_file(network.state_dict(), path, metadata={"cfg": json.dumps(config)})
 
 
-class TabDPT(Adapter):
+class TabDPT(BuiltInAdapter):
+    """The ensemble, over orderings of the features and classes, is an argument of `predict`."""
+
     package = "tabdpt"
     ddof = 1
     label_dtype = np.float32
     scale_epsilon = 1e-6
+    class_prefix = "TabDPT"
+    reserved = ("model_weight_path", "device", "X", "output_type")
+    member_settings = MappingProxyType(
+        dict(use_flash=False, compile=False, n_ensembles=1, context_size=None, batch_size=None)
+    )
 
     def __init__(self, version: str) -> None:
         self.version = version
         self.versions = f"=={version}.*"  # each minor release loads only its own checkpoints
-        self.architecture = TabDPTArchitecture(version)
+        super().__init__()
+
+    def make_architecture(self) -> Architecture:
+        return TabDPTArchitecture(self.version, self.task)
 
     def download(self) -> Path:
         return hub.fetch("Layer6/TabDPT", f"tabdpt{self.version.replace('.', '_')}.safetensors")
 
-    def load(self, checkpoint: Path, device: str) -> Any:
-        from tabdpt import TabDPTRegressor
+    def predict_option_names(self) -> list[str]:
+        return self.parameters_of(self.estimator_class.predict)
 
-        estimator = TabDPTRegressor(
-            model_weight_path=str(checkpoint), device=device, use_flash=False, compile=False, verbose=False
-        )
-        # The ensemble, over feature orderings, is an argument of `predict`. One member keeps their own order.
-        predict = estimator.predict
-        estimator.predict = lambda X: predict(X, n_ensembles=1, batch_size=len(X))
-        return estimator
+    def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
+        return dict(model_weight_path=str(checkpoint), device=device, verbose=False)
+
+    def load(self, checkpoint: Path, device: str) -> Any:
+        # Without a seed, a single member keeps the features in their own order.
+        building, predicting = self.split(self.member_options)
+        return self._predicting(self.construct(checkpoint, device, building), predicting)
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        from tabdpt import TabDPTRegressor
+        building, predicting = self.split(self.options)
+        return self._predicting(self.construct(checkpoint, device, building), {"seed": 0} | predicting)
 
-        return TabDPTRegressor(model_weight_path=str(checkpoint), device=device, verbose=False)
+    def _predicting(self, estimator: Any, options: Config) -> Any:
+        estimator.fit = partial(_fit_seeded, estimator.fit)
+        if self.task == "classification":
+            return EnsembleClassifier(estimator, options)
+        estimator.predict = partial(_predict, estimator.predict, options)
+        return estimator
+
+    def seed_predictions(self, estimator: Any) -> None:
+        # Without a seed, the ensemble's orderings are drawn afresh in every call.
+        for name in ("predict", "predict_proba"):
+            if (method := getattr(estimator, name, None)) and "seed" in inspect.signature(method).parameters:
+                setattr(estimator, name, partial(_predict, method, {"seed": 0}))
+
+    def network(self, estimator: Any) -> torch.nn.Module:
+        return estimator.model
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         estimator.fit(X, y)
@@ -104,3 +134,37 @@ class TabDPT(Adapter):
 
         head = partial(bin_mean, network)
         return Replay(lambda labels: head(logits(labels)), captured, prediction, logits, head)
+
+
+class EnsembleClassifier:
+    """TabDPT's classifier on any labels, with the probabilities of the ensemble that its `predict` uses.
+
+    The package takes the integers from zero alone, and its own `predict_proba` is one member.
+    """
+
+    def __init__(self, estimator: Any, options: Config) -> None:
+        self.estimator, self.model, self.options = estimator, estimator.model, dict(options)
+
+    def fit(self, X: NDArray[Any], y: NDArray[Any]) -> "EnsembleClassifier":
+        self.classes_, indices = np.unique(y, return_inverse=True)
+        self.estimator.fit(X, indices)
+        return self
+
+    def predict_proba(self, X: NDArray[Any]) -> NDArray[Any]:
+        return _predict(self.estimator.ensemble_predict_proba, self.options, X)
+
+    def predict(self, X: NDArray[Any]) -> NDArray[Any]:
+        return self.classes_[self.predict_proba(X).argmax(-1)]
+
+
+def _fit_seeded(fit: Any, X: NDArray[Any], y: NDArray[Any]) -> None:
+    """A table wider than the network is reduced by a randomized PCA, which draws from torch's global generator."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        fit(X, y)
+
+
+def _predict(method: Any, options: Config, X: NDArray[Any], **more: Any) -> Any:
+    if options.get("n_ensembles") == 1:  # a replay needs all the queries in one call of the network
+        options = {**options, "batch_size": options.get("batch_size") or len(X)}
+    return method(X, **{**options, **more})

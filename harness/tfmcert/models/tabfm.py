@@ -1,7 +1,10 @@
 """TabFM 1.0. The readout is the network's scalar regression output."""
 
 import json
+import warnings
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,9 +13,10 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.models import hub
-from tfmcert.models.adapter import Adapter, Architecture, Config, Replay, Size, capture_call
+from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
+from tfmcert.models.built_in import BuiltInAdapter, literal
 
 # fmt: off
 RELEASED = dict(
@@ -29,12 +33,16 @@ SIZES: dict[Size, Config] = {
     ),
 }
 # fmt: on
+COSTLY = 2e9
+"""Parameters times members, above which one prediction for 256 rows takes a processor about a minute or more."""
 
 
 class TabFMArchitecture(Architecture):
-    sizes = SIZES
     checkpoint_name = "tabfm"
     gains = ("ln.weight", "ln_w.weight")
+
+    def __init__(self, task: Task) -> None:
+        self.sizes = {size: dict(config, is_classifier=task == "classification") for size, config in SIZES.items()}
 
     def build(self, size: Size) -> torch.nn.Module:
         from tabfm import tabfm_v1_0_0_pytorch
@@ -51,23 +59,72 @@ class TabFMArchitecture(Architecture):
         (path / "config.json").write_text(json.dumps(self.sizes[size]) + "\n")
 
 
-class TabFM(Adapter):
+class TabFM(BuiltInAdapter):
     package = "tabfm"
     versions = ">=1.0.1"
-    architecture = TabFMArchitecture()
+    class_prefix = "TabFM"
+    reserved = ("model",)
+    dtype_options = ("dtype",)
+    member_settings = MappingProxyType(dict(dtype=torch.float32, n_estimators=1, max_num_rows=None, enable_nnls=False))
+
+    def make_architecture(self) -> Architecture:
+        return TabFMArchitecture(self.task)
 
     def download(self) -> Path:
-        hub.fetch("google/tabfm-1.0.0-pytorch", "regression/config.json")
-        return hub.fetch("google/tabfm-1.0.0-pytorch", "regression/model.safetensors").parent
+        hub.fetch("google/tabfm-1.0.0-pytorch", f"{self.task}/config.json")
+        return hub.fetch("google/tabfm-1.0.0-pytorch", f"{self.task}/model.safetensors").parent
+
+    def option_names(self) -> list[str]:
+        return [*super().option_names(), "dtype"]
+
+    def construct(self, checkpoint: Path, device: str, options: Config) -> Any:
+        from tabfm import tabfm_v1_0_0_pytorch
+
+        if not checkpoint.is_dir():
+            raise InputError("a TabFM checkpoint is a folder; give the one that holds model.safetensors")
+        settings = dict(options)
+        loading = {"dtype": settings.pop("dtype")} if "dtype" in settings else {}
+        # Estimators share a network, as they do by default. The package's own cache would never let go of it.
+        key = checkpoint, device, *loading.values()
+        if key not in self.networks:
+            network = tabfm_v1_0_0_pytorch.load(self.task, str(checkpoint), device=device, use_cache=False, **loading)
+            if network.is_classifier != (self.task == "classification"):
+                raise InputError(f"it does not hold a {self.role}")
+            self.networks[key] = network
+        return self.estimator_class(self.networks[key], **settings)
+
+    def source(self, checkpoint: Path, device: str, options: Config) -> str:
+        name, where = self.estimator_class.__name__, f"{self.task!r}, {str(checkpoint)!r}, device={device!r}"
+        return (
+            f"import torch\nfrom tabfm import {name}, tabfm_v1_0_0_pytorch\n\n\n"
+            "def make(**options):\n"
+            f"    options = {literal(dict(options))} | options\n"
+            "    loading = {'dtype': options.pop('dtype')} if 'dtype' in options else {}\n"
+            f"    network = tabfm_v1_0_0_pytorch.load({where}, **loading)\n"
+            f"    return {name}(network, **options)\n"
+        )
 
     def load(self, checkpoint: Path, device: str) -> Any:
-        return _regressor(checkpoint, dict(device=device, dtype=torch.float32), n_estimators=1, norm_methods="none")
+        return _taking_arrays(self.construct(checkpoint, device, {"norm_methods": "none", **self.member_options}))
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        return _regressor(checkpoint, dict(device=device))
+        estimator = self.construct(checkpoint, device, self.options)
+        parameters = sum(parameter.numel() for parameter in estimator.model.parameters())
+        if device == "cpu" and parameters * estimator.n_estimators > COSTLY:
+            warnings.warn(
+                f"each fit of TabFM's ensemble makes {estimator.n_estimators} passes through {parameters:,} "
+                "parameters, which can take a CPU hours over one context; use a GPU, a smaller budget, "
+                "or the estimator option n_estimators",
+                TfmcertWarning,
+                stacklevel=2,
+            )
+        return _taking_arrays(estimator)
+
+    def network(self, estimator: Any) -> torch.nn.Module:
+        return estimator.model
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
-        network = estimator.model
+        network = estimator.model.requires_grad_(False)
         estimator.fit(X, y)
         with capture_call(network) as call:
             prediction = estimator.predict(X_query)
@@ -82,15 +139,13 @@ class TabFM(Adapter):
         return Replay(predict, padded_labels[0, :n], np.asarray(prediction))
 
 
-def _regressor(checkpoint: Path, loading: Config, **settings: Any) -> Any:
-    from tabfm import TabFMRegressor, tabfm_v1_0_0_pytorch
-
-    if not checkpoint.is_dir():
-        raise InputError("a TabFM checkpoint is a folder; give the one that holds model.safetensors")
-    network = tabfm_v1_0_0_pytorch.load("regression", str(checkpoint), use_cache=False, **loading)
-    estimator = TabFMRegressor(network.requires_grad_(False), **settings)
-    # The package imputes missing values in a frame, and refuses them in an array.
-    fit, predict = estimator.fit, estimator.predict
-    estimator.fit = lambda X, y: fit(pd.DataFrame(X), y)
-    estimator.predict = lambda X: predict(pd.DataFrame(X))
+def _taking_arrays(estimator: Any) -> Any:
+    """The package imputes missing values in a frame, and refuses them in an array."""
+    for method in ("fit", "predict", "predict_proba"):
+        if hasattr(estimator, method):
+            setattr(estimator, method, partial(_on_a_frame, getattr(estimator, method)))
     return estimator
+
+
+def _on_a_frame(method: Any, X: Any, *arguments: Any) -> Any:
+    return method(pd.DataFrame(X), *arguments)

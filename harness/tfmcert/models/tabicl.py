@@ -1,16 +1,20 @@
 """TabICL-v2. The readout is the mean over the predicted quantiles."""
 
+import copy
 import inspect
 import sys
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tfmcert.errors import InputError
 from tfmcert.models import hub
-from tfmcert.models.adapter import Adapter, Architecture, Config, Replay, Size, capture_call
+from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
+from tfmcert.models.built_in import BuiltInAdapter, load_once
 
 # fmt: off
 RELEASED = dict(
@@ -27,13 +31,18 @@ SIZES: dict[Size, Config] = {
         row_num_blocks=1, row_nhead=2, icl_num_blocks=3, icl_nhead=4,
     ),
 }
+CLASSIFIER_SIZES: dict[Size, Config] = {
+    size: dict(config, max_classes=10, bias_free_ln=size == "miniature") for size, config in SIZES.items()
+}
 # fmt: on
 
 
 class TabICLArchitecture(Architecture):
-    sizes = SIZES
     checkpoint_name = "tabicl-v2.ckpt"
     constants = ("rope.freqs",)
+
+    def __init__(self, task: Task) -> None:
+        self.sizes = SIZES if task == "regression" else CLASSIFIER_SIZES
 
     def build(self, size: Size) -> torch.nn.Module:
         from tabicl import TabICLRegressor
@@ -46,34 +55,44 @@ class TabICLArchitecture(Architecture):
         torch.save({"config": dict(self.sizes[size]), "state_dict": network.state_dict()}, path)
 
 
-class TabICL(Adapter):
+class TabICL(BuiltInAdapter):
     package = "tabicl"
     versions = ">=2.0"
     label_dtype = np.float32
-    architecture = TabICLArchitecture()
+    class_prefix = "TabICL"
+    reserved = ("model_path", "checkpoint_version", "allow_auto_download", "device")
+    member_settings = MappingProxyType(
+        dict(n_estimators=1, use_amp=False, use_fa3=False, offload_mode=False, kv_cache=False)
+    )
+
+    def make_architecture(self) -> Architecture:
+        return TabICLArchitecture(self.task)
 
     def download(self) -> Path:
-        return hub.fetch("jingang/TabICL", "tabicl-regressor-v2-20260212.ckpt")
+        return hub.fetch("jingang/TabICL", f"tabicl-{self.role}-v2-20260212.ckpt")
+
+    def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
+        return dict(model_path=str(checkpoint), allow_auto_download=False, device=device)
 
     def load(self, checkpoint: Path, device: str) -> Any:
-        from tabicl import TabICLRegressor
-
-        estimator = TabICLRegressor(
-            n_estimators=1,
-            model_path=checkpoint,
-            allow_auto_download=False,
-            device=device,
-            use_amp=False,
-            use_fa3=False,
-            offload_mode=False,
-        )
-        estimator._load_model()  # left to `fit`, a bad checkpoint would look like a bad table
-        return estimator
+        return self._loaded(self.construct(checkpoint, device, self.member_options))
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        from tabicl import TabICLRegressor
+        return self._loaded(self.construct(checkpoint, device, self.options))
 
-        return TabICLRegressor(model_path=checkpoint, allow_auto_download=False, device=device)
+    def _loaded(self, estimator: Any) -> Any:
+        # Left to `fit`, a bad checkpoint would look like a bad table. The copy keeps `estimator` unfitted.
+        probe = copy.copy(estimator)
+        probe._load_model()
+        if (probe.model_.max_classes > 0) != (self.task == "classification"):
+            raise InputError(f"it does not hold a {self.role}")
+        return estimator
+
+    def keep_weights_loaded(self, estimator: Any) -> None:
+        load_once(estimator, "_load_model", "model_")
+
+    def network(self, estimator: Any) -> torch.nn.Module:
+        return estimator.model_
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         network = estimator.fit(X, y).model_.requires_grad_(False)

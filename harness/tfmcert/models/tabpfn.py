@@ -1,87 +1,107 @@
 """TabPFN v2 to v3.5. The readout is a tempered softmax over label buckets, times the buckets' means."""
 
-import os
-from http import HTTPStatus
+import copy
+import dataclasses
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
-from unittest import mock
 
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.errors import InputError, UnavailableError, summary
-from tfmcert.models.adapter import Adapter, Replay, capture_call
-from tfmcert.models.hub import WITHOUT_DOWNLOAD
+from tfmcert.errors import InputError, unknown
+from tfmcert.models import tabpfn_download
+from tfmcert.models.adapter import Config, Replay, capture_call
+from tfmcert.models.built_in import BuiltInAdapter, load_once, merged
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
+from tfmcert.models.tabpfn_presets import hashes_rounding_errors
 
 FIT_MODE = "fit_preprocessors"
 """With a key-value cache, `predict` would not pass the labels to the network at all."""
+NO_FINGERPRINT = "switched off, since it hashes values whose last digits depend on the processor"
 
 
-class TabPFN(Adapter):
+class TabPFN(BuiltInAdapter):
     package = "tabpfn"
     architecture: TabPFNArchitecture
+    class_prefix = "TabPFN"
+    reserved = ("model_path", "device")
+    dtype_options = ("inference_precision",)
+    member_settings = MappingProxyType(
+        dict(
+            n_estimators=1,
+            inference_precision=torch.float32,  # "auto" means bfloat16, on recent CPUs too
+            memory_saving_mode=False,
+            fit_mode=FIT_MODE,
+        )
+    )
 
     def __init__(self, generation: str) -> None:
         self.generation = generation
         self.inference = {"fit_mode": FIT_MODE}
         self.versions = ">=9.0" if generation == "v3.5" else ">=8.1"  # releases before 8.1 send telemetry
-        self.architecture = TabPFNArchitecture(generation)
+        super().__init__()
+
+    def make_architecture(self) -> TabPFNArchitecture:
+        return TabPFNArchitecture(self.generation, self.task)
 
     def download(self) -> Path:
-        from huggingface_hub import constants
-        from tabpfn.constants import ModelVersion
-        from tabpfn.model_loading import download_model, resolve_model_path
+        return tabpfn_download.fetch(self.generation, self.role)
 
-        path: Path = resolve_model_path(None, "regressor", self.generation)[0][0]
-        if path.exists():
-            return path
-        if constants.HF_HUB_OFFLINE:  # the package's licence check would go online regardless
-            raise UnavailableError(f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}")
-        with mock.patch.dict(os.environ, TABPFN_NO_BROWSER="1"):
-            errors = download_model(
-                path, version=ModelVersion(self.generation), which="regressor", model_name=path.name
-            )
-        if errors == "ok":
-            return path
-        raise self._explain(errors[0], path) from errors[0]
+    def checked(self, options: Config) -> dict[str, Any]:
+        from tabpfn.inference_config import InferenceConfig
 
-    def _explain(self, error: Exception, path: Path) -> UnavailableError:
-        # The package reports any failure to reach the hub as a gate; the cause tells the two apart.
-        cause = error.__cause__ or error
-        status = getattr(cause, "code", None) or getattr(getattr(cause, "response", None), "status_code", None)
-        if "TABPFN_TOKEN" in str(error) or status == HTTPStatus.UNAUTHORIZED:
-            return UnavailableError(
-                f"TabPFN {self.generation} is behind a licence gate; accept it at https://ux.priorlabs.ai and "
-                "set TABPFN_TOKEN to your API key (and HF_TOKEN, if the hub asks for a login)"
-            )
-        return UnavailableError(
-            f"could not download {path.name} ({summary(cause)}); check the network, {WITHOUT_DOWNLOAD}"
-        )
+        if not isinstance(config := options.get("inference_config", {}), dict):
+            raise InputError("inference_config must be a table, as in { FINGERPRINT_FEATURE = false }")
+        fields = [field.name for field in dataclasses.fields(InferenceConfig)]
+        for name in config.keys() - set(fields):
+            raise unknown("key of TabPFN's inference_config", name, fields)
+        return super().checked(options)
+
+    def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
+        return dict(model_path=str(checkpoint), device=device)
 
     def load(self, checkpoint: Path, device: str) -> Any:
-        from tabpfn import TabPFNRegressor
-
-        estimator = TabPFNRegressor(
-            model_path=str(checkpoint),
-            n_estimators=1,
-            device=device,
-            inference_precision=torch.float32,  # "auto" means bfloat16, on recent CPUs too
-            memory_saving_mode=False,
-            fit_mode=FIT_MODE,
-            ignore_pretraining_limits=True,  # lifts the cap of 1,000 rows on a CPU
-            random_state=0,
-        )
-        estimator._initialize_model_variables()  # left to `fit`, a bad checkpoint would look like a bad table
-        found = type(estimator.models_[0]).__module__.rpartition(".")[2]
-        if found != self.architecture.module_name:
-            raise InputError(f"it holds a {found} network, not {self.architecture.module_name}")
-        return estimator
+        # On wide tables, the releases that take only a number here raise it, even when it was given.
+        scaling = {"auto_scale_n_estimators": False} if self._raises_given_ensemble_size() else {}
+        return self._load(checkpoint, device, {"random_state": 0} | self.member_options | scaling)
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        from tabpfn import TabPFNRegressor
+        return self._load(checkpoint, device, self.options)
 
-        return TabPFNRegressor(model_path=str(checkpoint), device=device, ignore_pretraining_limits=True)
+    def _raises_given_ensemble_size(self) -> bool:
+        defaults = self.estimator_class().get_params()
+        return "auto_scale_n_estimators" in defaults and defaults["n_estimators"] != "auto"
+
+    def _load(self, checkpoint: Path, device: str, options: Config) -> Any:
+        # This lifts the cap of 1,000 rows on a CPU.
+        estimator = self.construct(checkpoint, device, {"ignore_pretraining_limits": True, **options})
+        # Left to `fit`, a bad checkpoint would look like a bad table. The copy keeps `estimator` unfitted.
+        probe = copy.copy(estimator)
+        probe._initialize_model_variables()
+        found = type(probe.models_[0]).__module__.rpartition(".")[2]
+        if found != self.architecture.module_name:
+            raise InputError(f"it holds a {found} network, not {self.architecture.module_name}")
+        if self.task == "classification" and not probe.configs_[0].max_num_classes:
+            raise InputError("it does not hold a classifier")
+        if not self._user_chose_fingerprint and hashes_rounding_errors(probe.inference_config_, probe.n_estimators):
+            estimator.inference_config = merged(options.get("inference_config", {}), {"FINGERPRINT_FEATURE": False})
+        return estimator
+
+    @property
+    def _user_chose_fingerprint(self) -> bool:
+        return "FINGERPRINT_FEATURE" in self.options.get("inference_config", {})
+
+    def adjustments(self, checkpoint: Path, device: str, *, default: bool) -> dict[str, str]:
+        estimator = (self.load_default if default else self.load)(checkpoint, device)
+        adjusted = not self._user_chose_fingerprint and "FINGERPRINT_FEATURE" in (estimator.inference_config or {})
+        return {"row fingerprint": NO_FINGERPRINT} if adjusted else {}
+
+    def keep_weights_loaded(self, estimator: Any) -> None:
+        load_once(estimator, "_initialize_model_variables", "models_")
+
+    def network(self, estimator: Any) -> torch.nn.Module:
+        return estimator.models_[0]
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         network = estimator.fit(X, y).models_[0].requires_grad_(False)

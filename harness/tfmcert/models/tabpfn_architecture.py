@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import torch
 
-from tfmcert.models.adapter import Architecture, Config, Size
+from tfmcert.models.adapter import Architecture, Config, Size, Task
+from tfmcert.models.tabpfn_presets import MINIATURE_PRESETS, RELEASED_PRESETS
 
 # fmt: off
 _CELL_TOKENS = dict(
@@ -33,38 +34,9 @@ MINIATURE = dict(
     embed_dim=16, dist_embed_num_blocks=1, dist_embed_num_heads=2, dist_embed_num_inducing_points=8,
     feat_agg_num_blocks=1, feat_agg_num_heads=2, feat_agg_num_cls_tokens=4, icl_num_heads=2,
 )
-
-# A checkpoint carries its own preprocessing from v2.6 on; the package supplies the earlier ones'.
-# That of v2.6 is the preset of tabpfn 7.0. Those of v3 and v3.5 are partly inferred, and affect only cost.
-_SVD = dict(
-    categorical_name="ordinal_very_common_categories_shuffled", global_transformer_name="svd_quarter_components"
-)
-PREPROCESSING: dict[str, Config] = {
-    "v2.6": dict(
-        PREPROCESS_TRANSFORMS=[
-            dict(name="quantile_uni", categorical_name="numeric", max_features_per_estimator=680),
-            dict(name="quantile_uni", append_original="auto", **_SVD),
-        ],
-        REGRESSION_Y_PREPROCESS_TRANSFORMS=("none",), POLYNOMIAL_FEATURES=10, OUTLIER_REMOVAL_STD=None,
-        MAX_NUMBER_OF_FEATURES=2000, MAX_NUMBER_OF_SAMPLES=50_000,
-    ),
-    "v3": dict(
-        PREPROCESS_TRANSFORMS=[
-            dict(name="quantile_uni", categorical_name="numeric", append_original="auto"),
-            dict(name="squashing_scaler_default", **_SVD),
-        ],
-        REGRESSION_Y_PREPROCESS_TRANSFORMS=(None, "safepower"), ENABLE_GPU_PREPROCESSING=True,
-    ),
-    "v3.5": dict(
-        PREPROCESS_TRANSFORMS=[dict(name="none", categorical_name="ordinal_shuffled")],
-        OUTLIER_REMOVAL_STD=12.0, SOFTMAX_TEMPERATURE=1.0, ENABLE_GPU_PREPROCESSING=True,
-    ),
-}
-# A miniature is trained on plain standardized features, so its checkpoint asks for no more than that.
-MINIATURE_PREPROCESSING = dict(
-    PREPROCESS_TRANSFORMS=[dict(name="none", categorical_name="numeric")],
-    REGRESSION_Y_PREPROCESS_TRANSFORMS=(None,), FINGERPRINT_FEATURE=False, OUTLIER_REMOVAL_STD=4.0,
-)
+# From v3 on, a classifier ends in attention over the context's one-hot labels, which has room for more classes.
+CLASSES = {"v2": 10, "v2.5": 10, "v2.6": 10, "v3": 160, "v3.5": 160}
+MINIATURE_DECODER = dict(decoder_head_dim=16, decoder_num_heads=2)
 # fmt: on
 
 
@@ -80,17 +52,23 @@ def bucket_means(borders: torch.Tensor) -> torch.Tensor:
 class TabPFNArchitecture(Architecture):
     constants = ("rope.freqs",)
 
-    def __init__(self, generation: str) -> None:
-        self.generation = generation
+    def __init__(self, generation: str, task: Task = "regression") -> None:
+        self.generation, self.task = generation, task
         self.module_name = "tabpfn_" + generation.replace(".", "_")
         self.checkpoint_name = f"tabpfn-{generation}.ckpt"  # the package reads the generation from it
         released = {"max_num_classes": 0, "num_buckets": 5000, **RELEASED[generation]}
+        if task == "classification":
+            released["max_num_classes"] = CLASSES[generation]
+            if generation == "v2.5":
+                released |= dict(nlayers=24, encoder_type="linear")
         miniature = dict(MINIATURE, features_per_group=2) if generation == "v2" else MINIATURE  # its limit
-        self.sizes = {
+        self.sizes: dict[Size, dict[str, Any]] = {
             "released": released,
             "shallow": {key: SHALLOW.get(key, value) for key, value in released.items()},
             "miniature": {key: miniature.get(key, value) for key, value in released.items()},
         }
+        if task == "classification" and generation == "v3":
+            self.sizes["miniature"] |= MINIATURE_DECODER
 
     def build(self, size: Size) -> torch.nn.Module:
         from tabpfn.architectures import ARCHITECTURES
@@ -116,7 +94,8 @@ class TabPFNArchitecture(Architecture):
 
     def save(self, network: torch.nn.Module, size: Size, path: Path) -> None:
         state = dict(network.state_dict())
-        if not hasattr(network, "regression_borders"):  # up to v2.6 the borders belong to the loss
+        # Up to v2.6, a regressor's borders belong to its loss.
+        if self.task == "regression" and not hasattr(network, "regression_borders"):
             state["criterion.borders"] = self.borders(size)
             state["criterion.losses_per_bucket"] = torch.zeros(self.sizes[size]["num_buckets"])
         checkpoint: dict[str, Any] = {
@@ -124,7 +103,16 @@ class TabPFNArchitecture(Architecture):
             "config": dict(self.sizes[size]),
             "architecture_name": self.module_name,
         }
-        if self.generation in PREPROCESSING:
-            preprocessing = MINIATURE_PREPROCESSING if size == "miniature" else PREPROCESSING[self.generation]
-            checkpoint["inference_config"] = preprocessing
+        if self.generation in RELEASED_PRESETS:
+            checkpoint["inference_config"] = self._presets(released=size != "miniature")
         torch.save(checkpoint, path)
+
+    def with_released_presets(self, checkpoint: Path, path: Path) -> None:
+        """Write the network in `checkpoint` to `path`, with the released checkpoint's preprocessing."""
+        torch.save(torch.load(checkpoint, weights_only=True) | {"inference_config": self._presets(released=True)}, path)
+
+    def _presets(self, *, released: bool) -> Config:
+        presets = RELEASED_PRESETS[self.generation] if released else MINIATURE_PRESETS
+        if self.task == "regression":
+            return presets
+        return {**presets, "MAX_NUMBER_OF_CLASSES": CLASSES[self.generation]}
