@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from tfmcert.certification.figures import Figures, average, from_norms, noise_floor
-from tfmcert.verdict import COVERAGE_FACTOR, combine, judge, share_interval
+from tfmcert.verdict import combine, judge, pooled, share_interval
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,17 @@ def test_the_strongest_verdict_stands_unless_one_is_in_doubt(verdicts, combined)
     assert combine(iter(verdicts)) == combined
 
 
+def test_pooled_freedom_is_welchs():
+    first, second = [1.0, 2.0, 4.0], [0.0, 3.0, 5.0, 9.0, 20.0]
+    error, freedom = pooled([stats.sem(first), stats.sem(second)], [2, 4])
+    assert freedom == pytest.approx(stats.ttest_ind(first, second, equal_var=False).df)
+    assert pooled([error, 0.0], [freedom, 0.0]) == pytest.approx((error / 2, freedom))
+    assert pooled([0.0], [0.0]) == (0, 0)
+
+
 def test_a_share_interval_is_students_and_stays_a_share():
-    factor = stats.t.ppf(0.975, 15)
-    assert pytest.approx(factor, abs=1e-3) == COVERAGE_FACTOR
-    assert share_interval(0.5, 0.1) == pytest.approx((0.5 - factor / 10, 0.5 + factor / 10), abs=1e-4)
+    assert share_interval(0.5, 0.1, 3) == pytest.approx(stats.t.interval(0.95, 3, 0.5, 0.1))
+    assert share_interval(0.5, 0.1) == pytest.approx(stats.t.interval(0.95, 15, 0.5, 0.1))
     assert share_interval(0.5, 1.0) == (0, 1)
     assert all(map(isnan, share_interval(nan, 0.1)))
 

@@ -1,8 +1,8 @@
 """The four verdicts, what each one proves, and the terms that results share with their reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import isnan
+from math import hypot, isnan
 from typing import Literal
 
 Verdict = Literal["joint", "nonlinear", "none-found", "undecided"]
@@ -15,8 +15,8 @@ MEANING: dict[Verdict, str] = {
     "undecided": "The measurement cannot be trusted, so it proves nothing either way.",
 }
 
-COVERAGE_FACTOR = 2.131
-"""Student's t at 95% for a sketch's default 16 probes."""
+FORMAT_1_FREEDOM = 15.0
+"""Records of the first release store no degrees of freedom; these are those of its default sketch."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,29 @@ class Source:
     share: float
 
 
-def share_interval(share: float, error: float) -> tuple[float, float]:
-    if isnan(share):
+def share_interval(share: float, error: float, freedom: float = FORMAT_1_FREEDOM) -> tuple[float, float]:
+    """Return Student's 95% interval for a standard error with `freedom` degrees of freedom, cut to [0, 1]."""
+    if isnan(share) or not error:
         return share, share
-    return max(0.0, share - COVERAGE_FACTOR * error), min(1.0, share + COVERAGE_FACTOR * error)
+    from scipy.special import stdtrit  # here, because the pytest plugin loads this module in every test run
+
+    reach = float(stdtrit(freedom, 0.975)) * error
+    return max(0.0, share - reach), min(1.0, share + reach)
+
+
+def pooled(errors: Sequence[float], freedoms: Sequence[float]) -> tuple[float, float]:
+    """Return the standard error of a mean of independent estimates, and its degrees of freedom.
+
+    The errors e add in quadrature. By Welch and Satterthwaite, the freedom is (sum e^2)^2 / sum(e^4 / freedom).
+    """
+    if not (total := hypot(*errors)):
+        return 0.0, 0.0
+    parts = zip(errors, freedoms, strict=True)
+    return total / len(errors), 1 / sum((error / total) ** 4 / freedom for error, freedom in parts if error)
 
 
 def judge(joint: float, nonlinear: float, floor: float) -> Verdict:
-    """From the statistic that excludes one label at a time, and the one that excludes fixed weights."""
+    """Judge by the statistic that excludes one label at a time, and the one that excludes fixed weights."""
     if not all(0 <= value < float("inf") for value in (joint, nonlinear, floor)):
         return "undecided"
     if joint > floor:

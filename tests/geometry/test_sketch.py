@@ -7,7 +7,6 @@ from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.manifold import TangentSpace
 from tfmcert.geometry.probes import rademacher
 from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, _estimate, sketch
-from tfmcert.verdict import COVERAGE_FACTOR
 from tfmcert_controls import coupled, separable, standardized
 
 
@@ -92,7 +91,7 @@ def test_the_sketch_is_unbiased_and_its_interval_covers():
     estimates = [sketch(corrections, H.__matmul__, 32, np.random.default_rng(seed)).estimate for seed in range(100)]
     errors = np.array([(e.x_sep / e.a_t) ** 2 for e in estimates]) - tfmcert.certificates(H, y).x_sep_share
     assert abs(errors.mean()) < 4 * errors.std() / 10
-    assert np.mean(np.abs(errors) <= [COVERAGE_FACTOR * e.x_sep_share_error for e in estimates]) >= 0.85
+    assert np.mean(np.abs(errors) <= [2.131 * e.x_sep_share_error for e in estimates]) >= 0.85
     assert np.median([e.x_sep_share_error for e in estimates]) < 2 * errors.std()
 
 

@@ -9,7 +9,7 @@ from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.sketch import sketch
 from tfmcert.runs import storage
 from tfmcert.runs.unit import context_for, table_for
-from tfmcert.verdict import COVERAGE_FACTOR
+from tfmcert.verdict import share_interval
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 
@@ -33,7 +33,9 @@ def main(folder: Path, products: int = 32, seeds: int = 10) -> None:
                 estimates
             )
             bound = np.mean([result.seen.x_sep_lower for result in sketches]) / x_sep.mean()
-            trials.append([bound, abs(shares - truth)[0], *(abs(shares - truth) <= COVERAGE_FACTOR * errors)])
+            trials.append(
+                [bound, abs(shares - truth)[0], *(abs(shares - truth) <= [share_interval(0, e)[1] for e in errors])]
+            )
         rows.append([truth[0], *np.mean(trials, axis=0)])
         print_row([setting.name, *rows[-1]])
     for name, statistic in (
