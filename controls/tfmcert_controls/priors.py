@@ -1,4 +1,4 @@
-"""The synthetic regression tasks that the miniatures are trained on. No real table enters here."""
+"""The synthetic tasks that the miniatures are trained on. No real table enters here."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ class Tasks:
     features: torch.Tensor
     """Shape (tasks, context + queries, features)."""
     labels: torch.Tensor
-    """Noisy, shape (tasks, context)."""
+    """Noisy values or class indices, shape (tasks, context)."""
     targets: torch.Tensor
-    """Free of noise, shape (tasks, queries)."""
+    """Free of noise, shape (tasks, queries); for classes their probabilities, shape (tasks, queries, classes)."""
 
 
 def draw_tasks(
@@ -36,6 +36,19 @@ def draw_tasks(
     noisy = signal[:, :context] + noise * (1 + 5 * outliers)
     mean, spread = noisy.mean(1, keepdim=True), noisy.std(1, keepdim=True, correction=0)
     return Tasks(X, (noisy - mean) / spread, ((signal[:, context:] - mean) / spread).clamp(-4, 4))
+
+
+def draw_class_tasks(
+    tasks: int, context: int, queries: int, width: int, classes: int, generator: torch.Generator
+) -> Tasks:
+    """Each row's class is drawn from a softmax over smooth random functions of the same few features."""
+    draw = _Draws(tasks, generator)
+    X = _standardize(_features(draw, context + queries, width), context).clamp(-5, 5)
+    scores = _standardize(_waves(draw, X) @ (draw.normal(WAVES, classes) * draw.uniform(WAVES, 1) ** 2), context)
+    sharpness, imbalance = torch.exp(0.5 + 2.5 * draw.uniform(1, 1)), 0.6 * draw.uniform(1, 1)
+    probabilities = (sharpness * (scores + imbalance * draw.normal(1, classes))).softmax(-1)
+    labels = torch.multinomial(probabilities[:, :context].flatten(0, 1), 1, generator=generator)
+    return Tasks(X, labels.view(tasks, context).float(), probabilities[:, context:])
 
 
 @dataclass(frozen=True)
@@ -67,13 +80,16 @@ def _features(draw: _Draws, rows: int, width: int) -> torch.Tensor:
 
 
 def _smooth_function(draw: _Draws, X: torch.Tensor) -> torch.Tensor:
-    """A sum of plane waves, with a length scale per task and a relevance per feature."""
+    return (_waves(draw, X) * draw.normal(1, WAVES) * draw.uniform(1, WAVES) ** 2).sum(-1)
+
+
+def _waves(draw: _Draws, X: torch.Tensor) -> torch.Tensor:
+    """Plane waves, shape (tasks, rows, WAVES), with a length scale per task and a relevance per feature."""
     width = X.shape[-1]
     relevance = draw.uniform(width, 1) ** ((2 + width / 2) * draw.uniform(1, 1)) + 1e-6
     frequency = torch.exp(1.9 * draw.uniform(1, 1) - 1.1)
     directions = draw.normal(width, WAVES) * relevance / relevance.norm(dim=1, keepdim=True) * frequency
-    waves = torch.cos(X @ directions + 2 * torch.pi * draw.uniform(1, WAVES))
-    return (waves * draw.normal(1, WAVES) * draw.uniform(1, WAVES) ** 2).sum(-1)
+    return torch.cos(X @ directions + 2 * torch.pi * draw.uniform(1, WAVES))
 
 
 def _output_warp(draw: _Draws, signal: torch.Tensor) -> torch.Tensor:

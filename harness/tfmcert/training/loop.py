@@ -9,7 +9,7 @@ from tfmcert.models.adapter import Architecture
 from tfmcert.models.random_copy import random_copy
 from tfmcert.training.muon import Muon
 from tfmcert.training.recipes import Recipe
-from tfmcert_controls.priors import Tasks, draw_tasks
+from tfmcert_controls.priors import Tasks, draw_class_tasks, draw_tasks
 
 LEARNING_RATE = 6e-3
 WEIGHT_DECAY = 0.02
@@ -20,8 +20,17 @@ CELLS_PER_STEP = 15_000
 """Rows times (features + 8), summed over the batch. It keeps the cost of a step even."""
 
 
-def train(architecture: Architecture, recipe: Recipe, seed: int, on_step: Callable[[float], None]) -> torch.nn.Module:
-    """Minimize the squared error of the readout. `on_step` receives each step's loss."""
+def train(
+    architecture: Architecture,
+    recipe: Recipe,
+    seed: int,
+    on_step: Callable[[float], None],
+    before_step: Callable[[int, torch.nn.Module], None] = lambda *_: None,
+) -> torch.nn.Module:
+    """Minimize the squared error of the readout, or a classifier's cross-entropy.
+
+    `before_step` receives the number of steps taken and the network, and `on_step` each step's loss.
+    """
     network = random_copy(architecture, "miniature", seed, unit_gains=True).train()
     learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
     muon = Muon(parameter for parameter in learned if _is_matrix(parameter))
@@ -31,9 +40,10 @@ def train(architecture: Architecture, recipe: Recipe, seed: int, on_step: Callab
         with torch.no_grad():
             recipe.initialize(network)
         for step in range(recipe.steps):
+            before_step(step, network)
             progress = step / recipe.steps
-            tasks = _curriculum(progress, recipe.gaussian, generator)
-            loss = (recipe.predict(network, tasks.features, tasks.labels) - tasks.targets).square().mean()
+            tasks = _curriculum(progress, recipe, generator)
+            loss = _loss(recipe, recipe.predict(network, tasks.features, tasks.labels), tasks.targets)
             network.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(learned, 1.0, foreach=True)
@@ -45,11 +55,18 @@ def train(architecture: Architecture, recipe: Recipe, seed: int, on_step: Callab
     return network.eval()
 
 
+def _loss(recipe: Recipe, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if not recipe.classes:
+        return (outputs - targets).square().mean()
+    # The packages keep the logits of the classes that occur, and drop the rest.
+    return torch.nn.functional.cross_entropy(outputs[..., : targets.shape[-1]].mT, targets.mT)
+
+
 def _is_matrix(parameter: torch.Tensor) -> bool:
     return parameter.ndim == 2 and min(parameter.shape) >= 16
 
 
-def _curriculum(progress: float, gaussian: bool, generator: torch.Generator) -> Tasks:
+def _curriculum(progress: float, recipe: Recipe, generator: torch.Generator) -> Tasks:
     """Start with two features and short contexts, where in-context learning is easiest to discover."""
     difficulty = min(1.0, progress / 0.5)
     length, breadth, surprise = torch.rand(3, generator=generator).tolist()
@@ -59,4 +76,7 @@ def _curriculum(progress: float, gaussian: bool, generator: torch.Generator) -> 
     if progress > 0.3 and surprise < 0.2:
         width = int(USUAL_WIDTH + breadth * (MAX_WIDTH - USUAL_WIDTH))
     tasks = math.ceil(CELLS_PER_STEP / ((context + QUERIES) * (width + 8)))
-    return draw_tasks(tasks, context, QUERIES, width, generator, gaussian=gaussian)
+    if not recipe.classes:
+        return draw_tasks(tasks, context, QUERIES, width, generator, gaussian=recipe.gaussian)
+    classes = 2 + int((recipe.classes - 1) * float(torch.rand((), generator=generator)) ** 2.5)
+    return draw_class_tasks(tasks, context, QUERIES, width, classes, generator)

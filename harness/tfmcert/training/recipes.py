@@ -1,4 +1,4 @@
-"""What differs between the five miniatures in training: the batched forward pass and the starting point."""
+"""What differs between the regression miniatures in training: the batched forward pass and the starting point."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +16,15 @@ TABPFN_BUCKET_MEANS = bucket_means(TabPFNArchitecture("v3").borders("miniature")
 @dataclass(frozen=True)
 class Recipe:
     predict: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
-    """(network, features (tasks, rows, width), labels (tasks, context)) to the readout (tasks, queries)."""
+    """(network, features (tasks, rows, width), labels (tasks, context)) to the readout (tasks, queries),
+    or to a classifier's logits (tasks, queries, outputs)."""
     initialize: Callable[[Any], None]
     steps: int
     gaussian: bool = False
     """Leave warped labels and outliers out of the prior. They reward reshaping each label on its own, and on wide
     tables the smallest networks then learn that in place of inferring which features matter."""
+    classes: int = 0
+    """The most classes in a task. Zero means regression."""
 
 
 def _tabicl(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -35,19 +38,28 @@ def _tabpfn(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def _tabfm(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return tabfm_outputs(network, X, y)[..., 0]
+
+
+def tabfm_outputs(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     tasks, context = y.shape
     padded = torch.nn.functional.pad(y, (0, X.shape[1] - context))
     output: torch.Tensor = network(X, padded, torch.full((tasks,), context))
-    return output[:, context:, 0]
+    return output[:, context:]
 
 
 def _tabdpt(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return bin_mean(network, tabdpt_outputs(network, X, y)).T
+
+
+def tabdpt_outputs(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Shape (queries, tasks, class logits and then bins)."""
     # Each feature slot has its own weights. Real tables fill the first slots, with gaps for constant columns.
     tasks, rows, width = X.shape
     reach = min(network.num_features, width + int(torch.rand(()) ** 3 * network.num_features))
     slots = torch.rand(tasks, reach).argsort(-1)[:, None, :width].expand(-1, rows, -1)
     padded = torch.zeros(tasks, rows, network.num_features).scatter_(2, slots, X)
-    return bin_mean(network, network.eval()(padded, y, torch.tensor([width]))).T
+    return network.eval()(padded, y, torch.tensor([width]))
 
 
 # With keys that start equal to the queries, attention between rows starts as a kernel smoother.
