@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import AssumptionError, InputError, UnavailableError
+from tfmcert.geometry.scaling import Scaling
 
 Size = Literal["released", "shallow", "miniature"]
 Task = Literal["regression", "classification"]
-Scaling = Literal["standard", "min-max"]
 Config = Mapping[str, Any]
 
 
@@ -66,7 +66,7 @@ class Adapter(ABC):
     versions: str = ""
     """The releases of it that can, as a requirement specifier."""
     scaling: Scaling = "standard"
-    """What the package does to the labels before its network sees them."""
+    """How the package scales labels for its network. With `min-max`, a `Replay` works on that scale, from 0 to 1."""
     ddof: int = 0
     """The package divides by the standard deviation with this many degrees of freedom removed."""
     label_dtype: type[np.floating[Any]] = np.float64

@@ -14,8 +14,10 @@ from tfmcert.data.features import encode_features
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, TfmcertWarning, UnavailableError, summary
 from tfmcert.geometry.manifold import Array, as_array, standardize
+from tfmcert.geometry.scaling import Scaling
 from tfmcert.models.adapter import Adapter, Replay
 from tfmcert.models.calls import package_call
+from tfmcert.models.min_max import behind_min_max
 
 if TYPE_CHECKING:
     from tfmcert.models.model import Model
@@ -45,6 +47,11 @@ class LabelMap:
     def labels(self) -> torch.Tensor:
         """The context's standardized labels, as the network receives them."""
         return self._replay.labels.clone()
+
+    @property
+    def scaling(self) -> Scaling:
+        """How the package scales the labels, which decides what counts as one label at a time."""
+        return self.model.adapter.scaling
 
     def __repr__(self) -> str:
         return f"<label map of {self.model.name}, {self.model.checkpoint.description}, {len(self.labels)} rows>"
@@ -77,6 +84,8 @@ def capture(model: "Model", estimator: Any, X: Any, y: Any, X_query: Any) -> Lab
     try:
         with package_call():
             replay = adapter.replay(estimator, *table)
+            if adapter.scaling == "min-max":
+                replay = behind_min_max(replay, z)
             with torch.no_grad():
                 replayed = replay.predict(replay.labels).cpu().double().numpy()
     except Exception as error:
