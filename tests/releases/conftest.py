@@ -1,0 +1,76 @@
+import os
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def index(tmp_path, monkeypatch):
+    """The folder that stands in for the package index. Git and the cache are the test's own too."""
+    folder = tmp_path / "index"
+    folder.mkdir()
+    settings = dict(PIP_NO_INDEX="1", PIP_FIND_LINKS=folder, PIP_CONFIG_FILE=os.devnull, GIT_CONFIG_GLOBAL=os.devnull)
+    for name, value in (settings | {"TFMCERT_CACHE": tmp_path / "cache"}).items():
+        monkeypatch.setenv(name, str(value))
+    return folder
+
+
+@pytest.fixture
+def publish(index):
+    def write(name, version, files=None, requires=()):
+        about = f"{name}-{version}.dist-info"
+        fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        files = (files or {f"{name}.py": f"VERSION = {version!r}"}) | {
+            f"{about}/METADATA": "\n".join([*fields, *(f"Requires-Dist: {line}" for line in requires)]),
+            f"{about}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
+        }
+        path = index / f"{name}-{version}-py3-none-any.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
+            for file, text in files.items():
+                wheel.writestr(file, text)
+            wheel.writestr(f"{about}/RECORD", "".join(f"{file},,\n" for file in [*files, f"{about}/RECORD"]))
+        return path
+
+    return write
+
+
+class Project:
+    """A user's folder, which becomes a git repository at its first commit."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(parents=True)
+
+    def write(self, files):
+        for name, text in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink() if text is None else path.write_text(text)
+
+    def git(self, *arguments):
+        author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        return subprocess.check_output(["git", *author, *arguments], cwd=self.folder, text=True).strip()
+
+    def commit(self, files, subject="Change something"):
+        if not (self.folder / ".git").exists():
+            self.git("init", "--quiet", "--initial-branch=main")
+        self.write(files)
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--allow-empty", "--message", subject)
+        return self.git("rev-parse", "HEAD")
+
+    def state(self):
+        """Every path, those of .git too, with its bytes."""
+        return {path: path.is_file() and path.read_bytes() for path in Path(self.folder).rglob("*")}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "my model@home")
+
+
+@pytest.fixture
+def another_project(tmp_path):
+    return Project(tmp_path / "another")

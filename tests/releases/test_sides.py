@@ -1,0 +1,103 @@
+"""What a side names, and the copy that is made of a user's code."""
+
+import pytest
+
+from tfmcert.errors import InputError
+from tfmcert.runs.releases import snapshots
+from tfmcert.runs.releases.sides import Checkout, Checkpoint, Release, Revision, parse_side
+
+
+def files_of(side):
+    copy = snapshots.snapshot(parse_side(str(side)))
+    files = {path.relative_to(copy): path for path in copy.rglob("*") if path.is_file()}
+    return {name.as_posix(): path.read_text() for name, path in files.items() if ".git" not in name.parts}
+
+
+def test_each_kind_of_side_is_told_apart(project, monkeypatch):
+    first = project.commit({"model.py": "", "tabfm/model.safetensors": "", "a.ckpt": "", "a-1-py3-none-any.whl": ""})
+    project.commit({})
+    monkeypatch.chdir(project.folder)
+    kinds = {
+        Release: ["tabicl==2.1.1", "tabicl[shap]>=2", "tabfm@git+https://example.invalid/a@v1", "a-1-py3-none-any.whl"],
+        Checkout: [".", str(project.folder)],
+        Revision: [".@main", f"{project.folder}@HEAD@{{1}}"],
+        Checkpoint: ["a.ckpt", "tabfm", "miniature", "random:3"],
+    }
+    for kind, texts in kinds.items():
+        assert [type(parse_side(text)) for text in texts] == [kind] * len(texts)
+    assert parse_side(f"{project.folder}@HEAD@{{1}}").commit.hash == first
+
+
+@pytest.mark.parametrize(
+    "text", ["", "old-checkout", "gone@main", "gone.ckpt", "--target=here", "x" * 5000, "~nobody7/x"]
+)
+def test_a_mistyped_path_is_never_taken_for_a_package(text):
+    with pytest.raises(InputError, match="give a requirement"):
+        parse_side(text)
+
+
+@pytest.mark.parametrize("ref", ["v9", "", "--output=x", "HEAD:model.py", "^HEAD", "HEAD~1..HEAD", "$(touch x)"])
+def test_a_ref_must_be_one_commit(project, ref):
+    project.commit({"model.py": ""})
+    project.commit({})
+    before = project.state()
+    with pytest.raises(InputError, match="give a tag, branch or hash"):
+        parse_side(f"{project.folder}@{ref}")
+    assert project.state() == before
+
+
+def test_a_checkout_is_copied_with_its_edits_and_left_as_it_was(project, monkeypatch):
+    committed = {".gitignore": "*.log", "edited.py": "1", "deleted.py": "1", "staged.py": "1", "was/a folder.py": "1"}
+    project.commit(committed)
+    project.write({"staged.py": "2"})
+    project.git("add", "staged.py")
+    project.git("mv", "was", "is")
+    project.write({"edited.py": "2", "deleted.py": None, "né.py": "2", "was": "2", "run.log": ""})
+    project.write({"env/pyvenv.cfg": "", "env/lib/torch.py": ""})
+    before = project.state()
+    monkeypatch.setenv("GIT_INDEX_FILE", str(project.folder / ".git/index"))  # As inside a git hook.
+
+    changed = dict.fromkeys(["edited.py", "staged.py", "né.py", "was"], "2")
+    assert files_of(project.folder) == {".gitignore": "*.log", "is/a folder.py": "1", **changed}
+    assert files_of(f"{project.folder}@HEAD") == committed
+    assert project.state() == before
+    project.write({"edited.py": "3"})
+    assert files_of(project.folder)["edited.py"] == "3"
+
+
+def test_a_folder_inside_a_repository_is_a_side_of_its_own(project):
+    project.commit({".gitignore": "old/", "packages/model/a.py": "1", "other.py": ""})
+    project.write({"packages/model/a.py": "2", "old/a.py": "0", "old/build/lib/a.py": "stale"})
+    assert files_of(project.folder / "packages/model@HEAD") == {"a.py": "1"}
+    assert files_of(project.folder / "packages/model") == {"a.py": "2"}
+    assert files_of(project.folder / "old") == {"a.py": "0"}
+
+
+def test_a_submodule_is_at_the_commit_that_the_side_pins(project, another_project):
+    another_project.commit({"layer.py": "1"})
+    project.commit({})
+    project.git("-c", "protocol.file.allow=always", "submodule", "--quiet", "add", another_project.folder, "layers")
+    project.commit({})
+    project.write({"layers/layer.py": "2"})
+    assert files_of(f"{project.folder}@HEAD")["layers/layer.py"] == "1"
+    assert files_of(project.folder)["layers/layer.py"] == "2"
+
+
+def test_shallow_and_bare_clones_and_worktrees_serve(project, tmp_path):
+    for version in "123":
+        project.commit({"a.py": version})
+    project.git("clone", "--quiet", "--depth=2", project.folder.as_uri(), tmp_path / "shallow")
+    project.git("clone", "--quiet", "--bare", ".", tmp_path / "bare")
+    project.git("worktree", "add", "--quiet", "--detach", tmp_path / "linked")
+    for kind in ("shallow", "bare", "linked"):
+        assert files_of(f"{tmp_path / kind}@HEAD~1") == {"a.py": "2"}
+    with pytest.raises(InputError, match="shallow clone"):
+        parse_side(f"{tmp_path / 'shallow'}@HEAD~2")
+
+
+def test_too_much_that_git_does_not_ignore_is_refused(project):
+    project.commit({"a.py": ""})
+    with (project.folder / "table.csv").open("wb") as sparse:
+        sparse.truncate(snapshots.MAX_BYTES + 1)
+    with pytest.raises(InputError, match="neither committed nor ignored"):
+        files_of(project.folder)
