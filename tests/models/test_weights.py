@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -5,7 +6,7 @@ import shutil
 import urllib.error
 import urllib.request
 import webbrowser
-from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tfmcert.errors import UnavailableError
 from tfmcert.models import registry
 from tfmcert.models.model import Model
 from tfmcert.models.random_copy import random_copy
-from tfmcert.models.weights import architecture_of, resolve
+from tfmcert.models.weights import RELEASED_PRESETS, architecture_of, resolve
 
 COMMIT = "a" * 40
 
@@ -39,9 +40,20 @@ def test_released_sizes(name, parameters):
         assert sum(p.numel() for p in architecture_of(name).build("released").parameters()) == parameters
 
 
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("tabicl-v2", 27_552_258), ("tabpfn-v3", 53_153_144), ("tabpfn-v2", 7_244_554), ("tabpfn-v2.5", 10_718_218)],
+)
+def test_released_classifiers_have_their_published_sizes(name, parameters):
+    with torch.device("meta"):
+        network = architecture_of(name, "classification").build("released")
+    assert sum(p.numel() for p in network.parameters()) == parameters
+
+
+@pytest.mark.parametrize("kind", ["regression", "classification"])
 @pytest.mark.parametrize("name", registry.PAPER_MODELS)
-def test_miniatures_are_small(name):
-    path = resolve(name, "miniature").path
+def test_miniatures_are_small(name, kind):
+    path = resolve(name, "miniature", kind).path
     assert 10**5 < sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) <= 1.5e6
 
 
@@ -60,6 +72,22 @@ def test_a_seed_names_one_random_copy():
     first, again, other = (resolve("tabicl-v2", spec) for spec in ("untrained", "UNTRAINED:0", "untrained:1"))
     assert first.sha256 == again.sha256 != other.sha256
     assert other.kind == "random"
+
+
+def test_a_random_copy_lasts_as_long_as_an_estimator_that_will_read_it():
+    estimator = Model("tabicl-v2", "untrained").public_estimator()
+    path = Path(estimator.model_path)
+    assert path.exists()
+    del estimator
+    gc.collect()
+    assert not path.exists()
+
+
+def test_the_released_presets_leave_the_miniatures_tensors_alone():
+    plain, first, again = (resolve("tabpfn-v3", name) for name in ("miniature", *[RELEASED_PRESETS] * 2))
+    assert plain.sha256 != first.sha256 == again.sha256
+    torch.testing.assert_close(first.tensors(), plain.tensors(), rtol=0, atol=0)
+    assert resolve("tabicl-v2", RELEASED_PRESETS) == resolve("tabicl-v2", "miniature")
 
 
 class Payload:
@@ -88,7 +116,7 @@ def test_another_models_checkpoint_is_refused(task, name, other):
 
 
 def test_missing_and_wrong_packages(monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: "1.3.1")
+    monkeypatch.setattr(registry, "version_of", lambda _: "1.3.1")
     with pytest.raises(UnavailableError, match=r"cannot run on tabdpt 1.3.1; pip install 'tabdpt==1.2.\*'"):
         Model("tabdpt-v1.2")
     monkeypatch.undo()
@@ -132,10 +160,26 @@ def test_the_pretrained_route_on_a_loopback_hub(hub, task, name, files):
     assert hub.requests == []
 
 
+def test_the_classifiers_files_are_those_that_the_packages_ask_for(monkeypatch):
+    from tabdpt import estimator
+    from tabicl import TabICLClassifier
+
+    monkeypatch.setattr("tfmcert.models.hub.fetch", lambda repository, file: Path(repository, file))
+    tabicl, tabdpt, tabfm = (
+        registry.BUILT_IN[name].configured("classification", {}).download()
+        for name in ("tabicl-v2", "tabdpt-v1.2", "tabfm")
+    )
+    assert tabicl.name == TabICLClassifier().checkpoint_version
+    assert tabdpt == Path(estimator._HF_REPO_ID, estimator._MODEL_NAME)
+    assert tabfm == Path("google/tabfm-1.0.0-pytorch/classification")
+
+
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
         ((403, {}, b""), "refused .HTTP 403 Forbidden.*HF_TOKEN"),
+        ((401, {}, b""), "refused .HTTP 401"),
+        ((404, {}, b""), "could not download"),
         ((401, {"X-Error-Code": "GatedRepo"}, b""), "licence gate.*HF_TOKEN"),
     ],
 )
@@ -165,11 +209,18 @@ def test_tabpfn_from_its_own_cache(tabpfn_cache, task):
     assert torch.equal(g(g.labels), tfmcert.label_map("tabpfn-v3", *task, weights="miniature")(g.labels))
 
 
-@pytest.mark.parametrize(("reachable", "cause"), [(True, "licence gate.*TABPFN_TOKEN"), (False, "check the network")])
-def test_tabpfns_licence_gate_opens_no_browser(tabpfn_cache, monkeypatch, reachable, cause):
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (None, "licence gate.*TABPFN_TOKEN"),
+        (urllib.error.URLError("no route"), "check the network"),
+        (urllib.error.HTTPError("", 403, "", {}, None), "refused .HTTP 403"),
+    ],
+)
+def test_tabpfns_licence_gate_opens_no_browser(tabpfn_cache, monkeypatch, failure, cause):
     def model_card(*_, **__):
-        if not reachable:
-            raise urllib.error.URLError("no route")
+        if failure:
+            raise failure
         return io.BytesIO(json.dumps({"cardData": {"license_name": "x"}}).encode())
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -177,3 +228,31 @@ def test_tabpfns_licence_gate_opens_no_browser(tabpfn_cache, monkeypatch, reacha
     with pytest.raises(UnavailableError, match=cause):
         Model("tabpfn-v2.6")
     assert "TABPFN_NO_BROWSER" not in os.environ
+
+
+@pytest.fixture
+def licensed(tabpfn_cache, monkeypatch):
+    """TabPFN's own server accepts the key. The package would then store it in the folder returned."""
+    from tabpfn import browser_auth
+
+    keys = tabpfn_cache / "keys"
+    replaced = dict(_CACHE_DIR=keys, _TOKEN_FILE=keys / "auth_token", _accepted_repos=set())
+    answers = dict(get_cached_token="a key", _get_license_name="x", verify_token=True, check_license_accepted=True)
+    for name, value in (replaced | {name: lambda *_, a=answer: a for name, answer in answers.items()}).items():
+        monkeypatch.setattr(browser_auth, name, value)
+    return keys
+
+
+def test_tabpfns_download_stores_no_key(licensed, hub):
+    served, name = resolve("tabpfn-v3", "untrained", "classification"), "tabpfn-v3-classifier-v3_default.ckpt"
+    hub.routes[name] = 200, {"X-Repo-Commit": COMMIT, "ETag": '"0"'}, served.path.read_bytes()
+    checkpoint = Model("tabpfn-v3", task="classification").checkpoint
+    assert (checkpoint.path, checkpoint.sha256) == (licensed.parent / name, served.sha256)
+    assert not licensed.exists()
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_the_hubs_refusal_of_tabpfns_file_is_named(licensed, hub, status):
+    hub.routes[".ckpt"] = status, {}, b""
+    with pytest.raises(UnavailableError, match=f"was refused .HTTP[^;]*{status}"):
+        Model("tabpfn-v3")

@@ -13,7 +13,9 @@ from typing import Any, Self
 import torch
 
 from tfmcert.errors import InputError, unknown
+from tfmcert.geometry.manifold import Array
 from tfmcert.models.adapter import Adapter, Architecture, Config, Task
+from tfmcert.models.forecast import Forecast
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
@@ -67,6 +69,10 @@ class BuiltInAdapter(Adapter):
 
     def seed_predictions(self, estimator: Any) -> None:
         """Seed whatever one of the package's bare estimators draws outside its `random_state`."""
+
+    def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast | None:
+        """A fitted regressor's distribution for the rows `X` whose true labels are `y`, if the package offers one."""
+        return None
 
     @property
     def estimator_class(self) -> Any:

@@ -1,5 +1,6 @@
 """A model with its weights, and the forms in which it can be tested."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -65,6 +66,7 @@ class Model:
             estimator = (self.adapter.load_default if default else self.adapter.load)(self.checkpoint.path, self.device)
         if self._built_in:
             self._built_in.keep_weights_loaded(estimator)
+            self._keep_checkpoint_for(estimator)
         return estimator
 
     def public_estimator(self, **options: Any) -> Any:
@@ -75,7 +77,13 @@ class Model:
                 return configured.load_default(self.checkpoint.path, self.device)
         arguments = self._constructor_options(adapter, options)
         with self._loading(options):
-            return adapter.construct(self.checkpoint.path, self.device, arguments)
+            estimator = adapter.construct(self.checkpoint.path, self.device, arguments)
+        self._keep_checkpoint_for(estimator)
+        return estimator
+
+    def _keep_checkpoint_for(self, estimator: Any) -> None:
+        """A random copy's file must outlive this model, or a package that misses it in `fit` starts a download."""
+        weakref.finalize(estimator, id, self.checkpoint)
 
     def public_source(self, **options: Any) -> str:
         """Python that defines `make(**options)`, to build `public_estimator(**options)` in a script of its own.

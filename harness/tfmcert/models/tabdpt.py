@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
+from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
 from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
 from tfmcert.models.built_in import BuiltInAdapter
+from tfmcert.models.forecast import LEVELS, Forecast
 
 # fmt: off
 RELEASED = dict(
@@ -121,6 +123,21 @@ class TabDPT(BuiltInAdapter):
 
     def network(self, estimator: Any) -> torch.nn.Module:
         return estimator.model
+
+    def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast | None:
+        import tabdpt
+
+        if not hasattr(tabdpt, "distribution_quantiles"):  # it came with 1.3
+            return None
+        full = estimator.predict(X, output_type="full")
+        borders, log_masses = full["borders"].cpu().numpy(), full["logits"].log_softmax(-1).cpu().numpy()
+        # The bins are flat, and there is no density beyond the outer ones.
+        log_densities = np.pad(log_masses - np.log(np.diff(borders)), [(0, 0), (1, 1)], constant_values=-np.inf)
+        return Forecast(
+            np.stack(tabdpt.distribution_quantiles(full, LEVELS.tolist()), axis=1),
+            log_densities[np.arange(len(y)), np.searchsorted(borders, y)],
+            {name: getattr(tabdpt, f"distribution_{name}")(full) for name in ("mean", "median", "mode")},
+        )
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         estimator.fit(X, y)

@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import InputError
+from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
 from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
 from tfmcert.models.built_in import BuiltInAdapter, load_once
+from tfmcert.models.forecast import LEVELS, Forecast
 
 # fmt: off
 RELEASED = dict(
@@ -93,6 +95,17 @@ class TabICL(BuiltInAdapter):
 
     def network(self, estimator: Any) -> torch.nn.Module:
         return estimator.model_
+
+    def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast:
+        # `predict` has no density, so it comes from the package's own interpolation of the ensemble's quantiles.
+        # That works on standardized labels, and at the levels that the network predicts.
+        to_distribution, scaler = estimator.model_.quantile_dist, estimator.y_scaler_
+        own_levels, mean, scale = to_distribution.alpha_levels, scaler.mean_.item(), scaler.scale_.item()
+        found = estimator.predict(X, ["mean", "median", "quantiles"], alphas=[*LEVELS.tolist(), *own_levels.tolist()])
+        quantiles, own = np.hsplit(found.pop("quantiles"), [len(LEVELS)])
+        own, truth = (torch.as_tensor((v.astype(float) - mean) / scale).to(own_levels) for v in (own, y[:, None]))
+        log_density = to_distribution(own).log_prob(truth)[:, 0].cpu().numpy() - np.log(scale)
+        return Forecast(quantiles, log_density, found)
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         network = estimator.fit(X, y).model_.requires_grad_(False)

@@ -6,13 +6,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import InputError, unknown
+from tfmcert.geometry.manifold import Array
 from tfmcert.models import tabpfn_download
 from tfmcert.models.adapter import Config, Replay, capture_call
 from tfmcert.models.built_in import BuiltInAdapter, load_once, merged
+from tfmcert.models.forecast import LEVELS, Forecast
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
 from tfmcert.models.tabpfn_presets import hashes_rounding_errors
 
@@ -102,6 +105,13 @@ class TabPFN(BuiltInAdapter):
 
     def network(self, estimator: Any) -> torch.nn.Module:
         return estimator.models_[0]
+
+    def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast:
+        full = estimator.predict(X, output_type="full", quantiles=LEVELS.tolist())
+        buckets = copy.deepcopy(full["criterion"])  # scoring adds to a running total that it keeps
+        losses = buckets(full["logits"].to(buckets.borders), torch.as_tensor(y).to(buckets.borders))
+        points = {name: full[name] for name in ("mean", "median", "mode")}
+        return Forecast(np.stack(full["quantiles"], axis=1), -losses.cpu().numpy(), points)
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
         network = estimator.fit(X, y).models_[0].requires_grad_(False)

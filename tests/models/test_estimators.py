@@ -1,0 +1,189 @@
+"""The forms in which a model is handed out: its options, its public estimator, its classifier and its forecast."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from scipy import integrate
+from sklearn.linear_model import BayesianRidge, Ridge
+
+import tfmcert
+from tfmcert.errors import AssumptionError, UnavailableError
+from tfmcert.models import registry, tabfm
+from tfmcert.models.forecast import LEVELS
+from tfmcert.models.model import Model
+from tfmcert.models.refits import forecast, prepare_for_refits
+
+TWO_MEMBERS = {
+    "tabicl-v2": {"n_estimators": 2, "kv_cache": True},
+    "tabpfn-v3": {"n_estimators": 2, "inference_precision": "float32"},
+    "tabpfn-v2.6": {"n_estimators": 2, "inference_precision": "float32"},
+    "tabfm": {"n_estimators": 2, "dtype": "float32"},
+    "tabdpt-v1.2": {"n_ensembles": 2, "normalizer": "None"},
+}
+
+
+def small(name, task="regression", weights="miniature"):
+    return Model(name, weights, task=task, options=TWO_MEMBERS[name])
+
+
+def blobs(classes, rows):
+    """Classes that lie far apart on a circle, in no particular order."""
+    generator = np.random.default_rng(0)
+    indices = generator.permutation(rows) % classes
+    angles = 2 * np.pi * indices / classes
+    return np.stack([np.cos(angles), np.sin(angles)], 1) + generator.normal(size=(rows, 2)) / (3 * classes), indices
+
+
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabfm", "tabdpt-v1.2"])
+def test_the_public_estimator_is_bare_and_its_source_builds_the_same(name, task):
+    (X, y, X_query), model = task, small(name)
+    source, script = model.public_source(), {}
+    exec(source, script)
+    assert "tfmcert" not in source.replace(str(model.checkpoint.path), "")
+    predictions = []
+    for estimator in (model.public_estimator(), script["make"]()):
+        assert type(estimator).__module__.startswith(model.adapter.package)
+        assert not [name for name in vars(estimator) if hasattr(type(estimator), name) or name.endswith("_")]
+        prepare_for_refits(estimator).fit(X, y)
+        predictions.append(estimator.predict(X_query, **model.predict_options))
+    np.testing.assert_array_equal(*predictions)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("tabicl-v2", {"outlier_threshold": 0.5}),
+        ("tabpfn-v3", {"inference_config": {"OUTLIER_REMOVAL_STD": 0.5}}),
+        ("tabfm", {"outlier_threshold": 0.5}),
+        ("tabdpt-v1.2", {"clip_sigma": 0.5}),
+    ],
+)
+def test_an_option_reaches_the_ensemble_and_the_member(name, option, task):
+    def predictions(options):
+        model = Model(name, "miniature", options=TWO_MEMBERS[name] | options)
+        assert {"n_estimators", "n_ensembles"} & set(model.ensemble_only_options)
+        g, ensemble = model.label_map(*task), model.estimator(default=True)
+        ensemble.fit(*task[:2])
+        return np.stack([g.to_raw(g(g.labels)), ensemble.predict(task[2])])
+
+    plain = predictions({})
+    assert np.abs(predictions(option) - plain).max(axis=1).min() > 0.01
+    assert np.abs(plain[0] - plain[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("tabicl-v2", {"n_estimator": 2}, "did you mean 'n_estimators'"),
+        ("tabdpt-v1.2", {"temperature": 2}, "unknown option of TabDPTRegressor"),
+        ("tabpfn-v3", {"inference_config": {"FINGERPRINT": True}}, "key of TabPFN's inference_config"),
+        ("tabpfn-v3", {"inference_config": 3}, "must be a table"),
+        ("tabfm", {"dtype": "float31"}, "did you mean 'float32'"),
+        ("tabicl-v2", {"model_path": "other.ckpt"}, "choose the weights"),
+        ("tabdpt-v1.2", {"normalizer": "none"}, "with these options: ValueError: normalizer must be"),
+    ],
+)
+def test_a_wrong_option_is_an_input_error(name, options, cause):
+    with pytest.raises(tfmcert.InputError, match=cause):
+        Model(name, "miniature", options=options).estimator(default=True)
+
+
+def test_an_added_model_takes_options_through_set_params(monkeypatch):
+    class Added(tfmcert.Adapter):
+        package, replay = "scikit-learn", None
+        load = load_default = staticmethod(lambda checkpoint, device: Ridge())
+
+    monkeypatch.setitem(registry.BUILT_IN, "added", Added())
+    weights = small("tabicl-v2").checkpoint.path
+    model = Model("added", weights, options={"alpha": 3})
+    assert (model.estimator(default=True).alpha, model.public_estimator(alpha=4).alpha) == (3, 4)
+    assert (Model("added", weights).public_estimator().alpha, model.adjustments) == (1, {})
+    with pytest.raises(tfmcert.InputError, match="has no classifier"):
+        Model("added", weights, task="classification")
+
+
+@pytest.mark.parametrize("name", TWO_MEMBERS)
+def test_a_classifier_miniature_tells_text_classes_apart(name):
+    X, indices = blobs(3, 75)
+    names, model = np.array(["pear", "apple", "fig"])[indices], small(name, "classification")
+    estimator = model.estimator(default=True)
+    estimator.fit(X[:60], names[:60])
+    assert estimator.classes_.tolist() == ["apple", "fig", "pear"]
+    assert estimator.predict(X[60:]).tolist() == names[60:].tolist()
+    probabilities = estimator.predict_proba(X[60:])
+    copied = pickle.loads(pickle.dumps(copy.deepcopy(estimator)))
+    copied.fit(X[:30], names[:30])
+    assert not np.allclose(copied.predict_proba(X[60:]), probabilities)
+    np.testing.assert_array_equal(estimator.predict_proba(X[60:]), probabilities)
+    with pytest.raises(tfmcert.InputError, match="no derivatives"):
+        model.label_map(X, indices, X)
+
+
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2"])
+def test_many_classes(name):
+    (X, indices), estimator = blobs(18, 90), Model(name, "untrained", task="classification").estimator(default=False)
+    estimator.fit(X, indices)
+    np.testing.assert_allclose(estimator.predict_proba(X[:2]) @ np.ones(18), 1, atol=1e-5)
+
+
+def test_tabdpts_probabilities_are_those_of_its_ensemble():
+    (X, indices), model = blobs(3, 30), Model("tabdpt-v1.2", "untrained", task="classification")
+    ours, bare = model.estimator(default=True).fit(X, indices), model.public_estimator()
+    bare.fit(X, indices)
+    np.testing.assert_array_equal(ours.predict_proba(X), bare.ensemble_predict_proba(X, seed=0))
+
+
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabfm"])
+def test_a_regressors_checkpoint_is_no_classifier(name):
+    with pytest.raises(tfmcert.InputError, match="classifier"):
+        Model(name, small(name).checkpoint.path, task="classification").estimator(default=True)
+
+
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.3", "scikit-learn"])
+def test_a_forecasts_density_agrees_with_its_quantiles(name, task):
+    try:
+        estimator = BayesianRidge() if name == "scikit-learn" else Model(name, "untrained").estimator(default=False)
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    X, y, X_query = task
+    estimator.fit(X, 50 + 7 * y)
+    first = forecast(estimator, X_query[:1], np.zeros(1))
+    quartiles = first.quantiles[0, np.isin(LEVELS, [0.25, 0.75])]
+    between = np.linspace(*quartiles, 400)
+    density = np.exp(forecast(estimator, X_query[[0] * len(between)], between).log_density)
+    assert integrate.trapezoid(density, between) == pytest.approx(0.5, abs=0.01)
+    assert quartiles[0] < first.points["median"][0] < quartiles[1]
+    assert first.points["mean"] == pytest.approx(estimator.predict(X_query[:1]), rel=1e-4)
+
+
+def test_a_packages_own_failure_is_not_blamed_on_the_adapter(task, monkeypatch):
+    def refuse(*_):
+        raise ValueError("Input X contains NaN")
+
+    monkeypatch.setattr("tabicl.TabICLRegressor.fit", refuse)
+    with pytest.raises(AssumptionError, match=r"tabicl \S+ itself fails on this table .ValueError: Input X") as error:
+        tfmcert.label_map("tabicl-v2", *task, weights="miniature")
+    assert "adapter" not in str(error.value)
+
+
+def test_a_map_names_its_features_and_its_network(task):
+    (X, y, X_query), model = task, Model("tabdpt-v1.2", "miniature")
+    tables = [(X, y, X_query), (X, -y, X_query), (X[::-1], y, X_query), (X, y, X_query + 1)]
+    g, relabelled, *others = (model.label_map(*table) for table in tables)
+    assert g.features_digest == relabelled.features_digest not in [other.features_digest for other in others]
+    torch.testing.assert_close(dict(g.network.state_dict()), model.checkpoint.tensors())
+
+
+def test_mps_is_refused():
+    with pytest.raises(UnavailableError, match="no float64"):
+        Model("tabicl-v2", "miniature", device="mps")
+
+
+def test_a_costly_ensemble_is_announced(monkeypatch):
+    monkeypatch.setattr(tabfm, "COSTLY", 1e6)
+    small("tabfm").estimator(default=True)
+    with pytest.warns(tfmcert.TfmcertWarning, match="32 passes"):
+        Model("tabfm", "miniature").estimator(default=True)
