@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import tfmcert
 from tfmcert.derivatives.engines import compute_hessians
+from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.one_pass import tiling
 from tfmcert.derivatives.one_pass.rules import pointwise
 from tfmcert.derivatives.one_pass.tape import record
@@ -17,7 +18,7 @@ ENGINES = pytest.mark.parametrize("engine", ["one-pass", "columns"])
 
 
 @pytest.mark.parametrize("method", ["one-pass", "columns", "fused"])
-def test_layer_norm_has_the_right_sign(method):
+def test_layer_norm_has_the_right_sign(method, monkeypatch):
     """Nested forward mode gives -0.384874 here, with no error."""
     gain, y = torch.tensor([1.0, 2.0], dtype=torch.float64), torch.tensor([0.7, 0.0, -0.7], dtype=torch.float64)
 
@@ -25,6 +26,7 @@ def test_layer_norm_has_the_right_sign(method):
         return F.layer_norm(y[:2], [2], gain, eps=0.25).sum()
 
     if method == "fused":
+        monkeypatch.setattr(FusedLayers, "smallest", 0)
         curvature = (Derivatives(g, y, fused=True).hessian_operator(torch.ones(1)) @ torch.eye(3))[0, 0]
     else:
         curvature = tfmcert.hessian(g, y, method)[0, 0, 0]
@@ -71,8 +73,9 @@ def test_attention_that_escapes_is_an_error(y):
 
     with pytest.raises(AssumptionError, match="escaped interception"):
         tfmcert.hessian(below_python, y)
-    with pytest.raises(AssumptionError, match="written out by hand"):
-        tfmcert.hessian(lambda y: (y.view(6, 4).softmax(-1) @ y.view(4, 6)).sum(), y, block_scores=True)
+
+
+def test_a_readout_is_not_attention(y):
     assert tfmcert.hessian(lambda y: y.softmax(0) @ torch.arange(24.0).to(y), y, block_scores=True).norm() > 0
 
 

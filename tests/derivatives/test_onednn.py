@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import tfmcert
 from tfmcert.derivatives import onednn
+from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.products import Derivatives
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -26,8 +27,9 @@ def fixed(*shape):
 @pytest.fixture
 def products(monkeypatch):
     calls, product = [], onednn.product
-    for name, value in (("IS_WIDE", True), ("LARGE", 1), ("THIN", 1)):
+    for name, value in (("is_faster", lambda: True), ("LARGE", 1), ("THIN", 1)):
         monkeypatch.setattr(onednn, name, value)
+    monkeypatch.setattr(FusedLayers, "smallest", 0)
     monkeypatch.setattr(onednn, "product", lambda left, right: calls.append(left.shape) or product(left, right))
     return calls
 

@@ -1,12 +1,17 @@
 """Each one-pass rule against `columns`, in float64, between layers that make its tangents dense."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tfmcert
 from tfmcert.derivatives import fused
-from tfmcert.derivatives.one_pass import gram, rules, workers
+from tfmcert.derivatives.attention import EagerAttention
+from tfmcert.derivatives.bounded import planning
+from tfmcert.derivatives.bounded.passes import Recomputation
+from tfmcert.derivatives.bounded.recording import record_program
+from tfmcert.derivatives.one_pass import gram, rules, tile_threads
 from tfmcert.derivatives.one_pass.rules import general, linear, movement, normalization, pointwise
 from tfmcert.derivatives.one_pass.tape import record
 from tfmcert.derivatives.products import Derivatives
@@ -73,6 +78,16 @@ NORMALIZATION = {
     "layer norm of a strided view": lambda x: F.layer_norm(x.transpose(1, 3), [12, 3]),
     "rms norm": lambda x: F.rms_norm(x, [16], fixed(16)),
 }
+FUSED = (
+    ATTENTION
+    | NORMALIZATION
+    | {
+        "norms without gains, written over": lambda x: (
+            F.layer_norm(x, [16]).mul_(2) + F.rms_norm(x.mT, [12]).mT.add_(1)
+        ),
+        "activations": lambda x: F.gelu(x, approximate="tanh").mul_(2) * F.silu(x.mT).mT + F.gelu(x),
+    }
+)
 CASES = {
     pointwise.apply: {
         "gelu": F.gelu,
@@ -121,9 +136,9 @@ CASES = {
 def tiling(request, monkeypatch):
     threads = torch.get_num_threads()
     if request.param == "many tiles":
-        monkeypatch.setattr(workers, "CPU_TILE", 700)
+        monkeypatch.setattr(tile_threads, "CPU_TILE", 700)
         monkeypatch.setattr(gram, "ELEMENTS", 300)
-        monkeypatch.setattr(fused, "SCORES_IN_CACHE", 50)
+        monkeypatch.setattr(fused.attention, "SCORES_IN_CACHE", 50)
         torch.set_num_threads(3)
     yield
     torch.set_num_threads(threads)
@@ -146,9 +161,10 @@ def test_blocked_scores(y, name):
 
 
 @pytest.mark.usefixtures("tiling")
-@pytest.mark.parametrize("name", ATTENTION | NORMALIZATION)
-def test_fused_products_match_plain_ones(y, name):
-    g, weights, directions = around((ATTENTION | NORMALIZATION)[name]), fixed(3), fixed(len(y), 2)
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_products_match_plain_ones(y, name, monkeypatch):
+    monkeypatch.setattr(fused.FusedLayers, "smallest", 0)
+    g, weights, directions = around(FUSED[name]), fixed(3), fixed(len(y), 2)
     fast = Derivatives(g, y, fused=True).hessian_operator(weights).in_parallel(directions)
     torch.testing.assert_close(fast, Derivatives(g, y).hessian_operator(weights) @ directions, rtol=0, atol=1e-11)
 
@@ -157,3 +173,29 @@ def test_fused_products_match_plain_ones(y, name):
 def test_eager_attention_matches_the_native_kernel(y, name):
     eager, native = (Derivatives(around(ATTENTION[name]), y, native=native) for native in (False, True))
     torch.testing.assert_close((eager.predictions, eager.gradients), (native.predictions, native.gradients))
+
+
+@pytest.mark.parametrize("operator", [None, lambda X, P: P * X], ids=["missing", "changed"])
+def test_fused_products_fall_back_when_a_private_operator_fails(y, monkeypatch, request, operator):
+    g, weights, direction = around(ATTENTION["self"]), fixed(3), fixed(len(y))
+    monkeypatch.setattr(fused.FusedLayers, "smallest", 0)
+    monkeypatch.setattr(fused.attention, "_through_softmax", operator)
+    fused.are_sound.cache_clear()
+    request.addfinalizer(fused.are_sound.cache_clear)
+    with pytest.warns(tfmcert.TfmcertWarning, match="slower Hessian products"):
+        found = Derivatives(g, y, fused=True).hessian_operator(weights) @ direction
+    assert torch.equal(found, Derivatives(g, y).hessian_operator(weights) @ direction)
+
+
+@pytest.mark.parametrize("name", [name for cases in CASES.values() for name in cases])
+def test_a_program_cut_wherever_it_may_be_has_the_plain_derivatives(y, name):
+    g = around(next(cases[name] for cases in CASES.values() if name in cases))
+    program = record_program(g, y, block_scores=False, tile_bytes=3000)
+    cuts = np.flatnonzero(np.isfinite(planning._crossing_bytes(program))).tolist()
+    plan = planning.Plan(*planning._blocks(program, cuts), 0, 1)
+    weights, directions, plain = fixed(3), fixed(3, len(y)), Derivatives(g, y)
+    recomputation = Recomputation(program, plan, y, EagerAttention, width=2)
+    found = recomputation.gradients(torch.eye(3).to(y)), recomputation.linearize(weights)[1](directions)
+    expected = plain.gradients, (plain.hessian_operator(weights) @ directions.T).T
+    assert len(plan.blocks) > 8
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)

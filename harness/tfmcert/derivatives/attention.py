@@ -1,28 +1,28 @@
 """Attention that can be differentiated twice, and whose scores can be hidden from derivatives."""
 
+import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tfmcert.derivatives.graphs import Lineage, nodes_behind
 from tfmcert.errors import AssumptionError
 
-REARRANGING = (
-    *("View", "UnsafeView", "Reshape", "Expand", "Clone", "ToCopy", "Alias", "Repeat", "Flip"),
-    *("TBackward", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Slice", "Select", "Index", "Split", "Unbind"),
-)
-"""How the names of autograd's nodes begin, for operations that only move values."""
+MATRIX_PRODUCTS = {"matmul", "linalg_matmul", "bmm", "mm", "mv", "dot", "inner", "linalg_vecdot", "einsum", "tensordot"}
+MULTI_HEAD_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 
 
 def attention_weights(
     query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, scale: float | torch.Tensor
 ) -> torch.Tensor:
     """softmax(scale Q K' + mask). A row that may attend to nothing gets zeros, as in torch's kernels."""
-    scores = (query * scale) @ key.mT
+    scores = (query if scale == 1 else query * scale) @ key.mT
     if mask is None:
         return scores.softmax(-1)
     if mask.dtype == torch.bool:
@@ -32,26 +32,67 @@ def attention_weights(
     return weights * ~blind if blind.any() else weights
 
 
+def score_bytes(query: torch.Tensor, key: torch.Tensor) -> int:
+    return max(prod(query.shape[:-2]), prod(key.shape[:-2])) * query.shape[-2] * key.shape[-2] * query.element_size()
+
+
 class EagerAttention(TorchFunctionMode):
     """Runs every `scaled_dot_product_attention` as two products and a softmax.
 
     Fused kernels have no second derivative, and asking torch for its math kernel does nothing inside a
-    package that opens its own kernel context.
+    package that opens its own kernel context. Given the `labels`, `block_scores` also reaches attention that is
+    written out by hand. Subclasses change `attend`, and `run` for every other function.
     """
 
-    def __init__(self, *, block_scores: bool = False) -> None:
+    def __init__(self, *, block_scores: bool = False, labels: torch.Tensor | None = None) -> None:
         super().__init__()
         self.block_scores = block_scores
         self.calls = 0
+        self.lineage = Lineage(labels)
+        self._blocks_by_hand = block_scores and labels is not None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func is F.scaled_dot_product_attention:
-            func = self._intercept
-        elif func is F.multi_head_attention_forward:
-            func = _calling(func, scaled_dot_product_attention=self._intercept)
-        return func(*args, **(kwargs or {}))
+            return self._intercept(*args, **(kwargs or {}))
+        if func is F.multi_head_attention_forward:
+            return self._multi_head(MULTI_HEAD_SIGNATURE.bind(*args, **(kwargs or {})).arguments)
+        if self._blocks_by_hand:
+            args = self._with_weights_detached(getattr(func, "__name__", "").strip("_"), args)
+        return self.run(func, *args, **(kwargs or {}))
+
+    def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def _multi_head(self, arguments: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Asked for its weights, as it is by default, torch's layer writes attention out by hand.
+
+        So the output comes from a call that does not ask. The call that does adds nothing to a graph unless the
+        network reads the weights, and few do.
+        """
+        with self:
+            if not arguments.get("need_weights", True):
+                return _open_multi_head(**arguments)
+            is_causal = arguments.get("is_causal", False) and arguments.get("attn_mask") is None
+            output, _ = _open_multi_head(**arguments | {"need_weights": False, "is_causal": is_causal})
+            _, weights = _open_multi_head(**arguments)
+            return output, weights.detach() if self.block_scores else weights
+
+    def _with_weights_detached(self, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """By hand, attention is a softmax times label-dependent values, or one of pairwise scores times any values.
+
+        A readout, whose softmax weighs constant bins, is neither.
+        """
+        if name not in MATRIX_PRODUCTS and name != "mul":
+            return args
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        dependent = [tensor for tensor in tensors if self.lineage.follows(tensor.grad_fn)]
+        weights = [tensor for tensor in dependent if self.lineage.is_softmax(tensor.grad_fn)]
+        if len(weights) == len(dependent):
+            weights = [tensor for tensor in weights if name != "mul" and self.lineage.is_pairing(tensor.grad_fn)]
+        blocked = {id(tensor): self.run(torch.detach, tensor) for tensor in weights}
+        return tree_map_only(torch.Tensor, lambda tensor: blocked.get(id(tensor), tensor), args)
 
     def _intercept(
         self,
@@ -70,10 +111,12 @@ class EagerAttention(TorchFunctionMode):
         if is_causal:
             attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=key.device).tril()
         if enable_gqa:
-            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+            key, value = (
+                self.run(torch.repeat_interleave, t, query.shape[-3] // t.shape[-3], -3) for t in (key, value)
+            )
         if self.block_scores:
-            query, key = query.detach(), key.detach()
-            attn_mask = None if attn_mask is None else attn_mask.detach()
+            query, key = self.run(torch.detach, query), self.run(torch.detach, key)
+            attn_mask = None if attn_mask is None else self.run(torch.detach, attn_mask)
         return self.attend(query, key, value, attn_mask, query.shape[-1] ** -0.5 if scale is None else float(scale))
 
     def attend(
@@ -88,46 +131,25 @@ class EagerAttention(TorchFunctionMode):
 
     def check_nothing_escaped(self, predictions: torch.Tensor) -> None:
         """Raise if the graph behind `predictions` holds attention that this mode did not control."""
-        for node in _graph(predictions):
-            if "attention" in node.name().lower() or "flashattn" in node.name().lower():
+        for node in nodes_behind(predictions):
+            name = node.name()
+            if ("attention" in name.lower() or "flashattn" in name.lower()) and self.lineage.follows(node):
                 raise AssumptionError(
-                    f"attention escaped interception ({node.name()}); "
-                    "it must go through torch.nn.functional.scaled_dot_product_attention"
+                    f"attention escaped interception ({name}); "
+                    "it must go through torch.nn.functional.scaled_dot_product_attention, outside TorchScript"
                 )
-            if self.block_scores and _is_softmax_times_values(node):
-                raise AssumptionError(
-                    "attention escaped interception (a softmax written out by hand), so its scores cannot be "
-                    "blocked; it must go through torch.nn.functional.scaled_dot_product_attention"
-                )
+            if self.block_scores and name.startswith(("Bmm", "Mm", "Mv", "Dot")):
+                factors = self.lineage.factors(node)
+                if len(factors) > 1 and sum(map(self.lineage.is_softmax, factors)) == 1:
+                    raise AssumptionError(
+                        "attention escaped interception (a softmax written out by hand), so its scores cannot be "
+                        "reached; it must go through torch.nn.functional.scaled_dot_product_attention"
+                    )
 
 
-def _calling(function: Any, **replacements: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of `function` that sees other globals. A mode is off inside a function that it has caught."""
-    namespace = function.__globals__ | replacements
-    return types.FunctionType(function.__code__, namespace, argdefs=function.__defaults__)
-
-
-def _inputs(node: Node) -> list[Node]:
-    return [source for source, _ in node.next_functions if source is not None]
-
-
-def _graph(output: torch.Tensor) -> Iterator[Node]:
-    pending = [output.grad_fn] if output.grad_fn else []
-    seen = set(pending)
-    while pending:
-        yield (node := pending.pop())
-        fresh = set(_inputs(node)) - seen
-        seen |= fresh
-        pending += fresh
-
-
-def _is_softmax_times_values(node: Node) -> bool:
-    """A matrix product of two label-dependent factors, one of them a softmax. A readout has one factor."""
-    if not node.name().startswith(("Bmm", "Mm", "Mv", "Dot")) or len(_inputs(node)) < 2:
-        return False
-    for factor in _inputs(node):
-        while factor.name().startswith(REARRANGING):
-            factor = _inputs(factor)[0]
-        if "Softmax" in factor.name():
-            return True
-    return False
+_open_multi_head = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    F.multi_head_attention_forward.__globals__ | {"has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+"""torch's function without its hand-over to the mode, which therefore sees the operations inside."""

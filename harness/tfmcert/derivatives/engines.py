@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tfmcert.derivatives.columns import hessian_by_columns
-from tfmcert.derivatives.memory import budget, explaining_exhaustion, is_exhausted, require_room
-from tfmcert.derivatives.one_pass.call import UnsupportedError
+from tfmcert.derivatives.memory import budget, explaining_exhaustion, is_exhausted, limited, require_room
+from tfmcert.derivatives.one_pass.operation import UnsupportedError
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.tape import record
 from tfmcert.derivatives.one_pass.tiling import hessian_parts
@@ -46,7 +46,7 @@ def hessian(
     """
     check_engine(engine)
     labels = as_labels(y, g)
-    with explaining_exhaustion():
+    with explaining_exhaustion(), limited(memory):
         require_room(g, labels, memory, dense=True)
         return compute_hessians(g, labels, engine, block_scores=block_scores, memory=memory).values
 

@@ -1,44 +1,80 @@
-"""The memory budget, and refusing work that cannot fit it."""
+"""The memory budget: whether a map's whole graph fits it, and refusing work that cannot fit at all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from math import prod
-from pathlib import Path
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
 import torch
-import torch.nn.functional as F
 
-from tfmcert.derivatives.attention import EagerAttention
+from tfmcert.derivatives.attention import EagerAttention, score_bytes
+from tfmcert.derivatives.bounded.planning import Plan, plan
+from tfmcert.derivatives.bounded.program import NotReplayableError, Program
+from tfmcert.derivatives.bounded.recording import record_program
+from tfmcert.derivatives.evaluation import LabelFunction, evaluate
+from tfmcert.derivatives.footprint import Footprint, Order, attend_in_tiles, dropping_saved
+from tfmcert.derivatives.limits import free_bytes
 from tfmcert.derivatives.precision import strict_arithmetic
-from tfmcert.derivatives.products import LabelFunction, evaluate
 from tfmcert.errors import InputError, UnavailableError
 
 USABLE = 0.8
-CGROUP = Path("/sys/fs/cgroup")
-# A double backward pass holds about this many copies of what one forward pass saves, and of its attention scores.
-SAVED_COPIES, SCORE_COPIES = 6, 8
+TILES = 64
+"""One tile of attention scores takes at most the budget over this."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    footprint: Footprint
+    queries: int
+    differentiates: bool
+    """Whether the map takes derivatives of its own, so that its graph can be neither dropped nor rearranged."""
+
+
+@dataclass
+class _Scope:
+    requested: int | None
+    defaults: dict[torch.device, int] = field(default_factory=dict)
+    last: tuple[LabelFunction, int, Estimate] | None = None
+    """The map that was estimated last, with the size of its labels."""
+
+
+_SCOPE: ContextVar[_Scope | None] = ContextVar("memory budget", default=None)
+
+
+@contextmanager
+def limited(requested: int | None) -> Iterator[None]:
+    """Every derivative taken inside fits `requested` bytes, and a map is estimated once for all of them.
+
+    None keeps an outer budget. Without one, it is most of what is free when the budget is first needed.
+    """
+    outer = _SCOPE.get()
+    token = _SCOPE.set(outer if outer and requested in (None, outer.requested) else _Scope(requested))
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
 
 
 def budget(requested: int | None, device: torch.device) -> int:
-    """`requested` bytes, or by default most of what is free on the device."""
-    if requested is not None:
-        if requested <= 0:
+    """`requested` bytes, or else those of `limited`, or else most of what is free on the device."""
+    scope = _SCOPE.get() or _Scope(None)
+    if (chosen := scope.requested if requested is None else requested) is not None:
+        if chosen <= 0:
             raise InputError("the memory budget must be positive")
-        return requested
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(USABLE * (torch.cuda.mem_get_info(device)[0] + cached))
-    return int(USABLE * min(psutil.virtual_memory().available, _container_headroom()))
+        return chosen
+    if device not in scope.defaults:
+        scope.defaults[device] = int(USABLE * free_bytes(device))
+    return scope.defaults[device]
 
 
-def _container_headroom() -> float:
-    """In a container, which is where CI runs, the system's figures are the host's."""
-    try:
-        return int((CGROUP / "memory.max").read_text()) - int(psutil.Process().memory_info().rss)
-    except (OSError, ValueError):  # no cgroup v2, or no limit
-        return float("inf")
+def room_for_graphs(y: torch.Tensor) -> int:
+    return max(1, budget(None, y.device) - _geometry_bytes(y))
+
+
+def _geometry_bytes(y: torch.Tensor) -> int:
+    """The certificates and the sketch hold about six float64 matrices of the labels by the labels."""
+    return 6 * 8 * len(y) ** 2
 
 
 def refusal(work: str, needed: int, available: int, alternative: str) -> UnavailableError:
@@ -60,26 +96,107 @@ def explaining_exhaustion() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_exhausted(error):
             raise
-        raise UnavailableError("ran out of memory; use fewer rows or queries, or --method sketch") from error
+        raise UnavailableError(
+            "ran out of memory; use fewer rows or queries, --method sketch, or a lower --memory"
+        ) from error
+
+
+def require_room_for_weights(name: str, size: int, device: str | torch.device = "cpu") -> None:
+    """Refuse before a download. The budget does not count weights, so they are held against what is free."""
+    if size > USABLE * (free := free_bytes(torch.device(device))):
+        raise UnavailableError(
+            f"the weights of {name} take {size / 2**30:.3g} GiB, which leaves no room to work in the "
+            f"{free / 2**30:.3g} GiB that are free; use a larger machine, or --weights miniature"
+        )
 
 
 def require_room(g: LabelFunction, y: torch.Tensor, requested: int | None, *, dense: bool) -> None:
-    """Refuse, after one forward pass, unless plain Hessian products fit, and with `dense` the matrices too."""
-    n, available = len(y), budget(requested, y.device)
-    geometry = 6 * 8 * n * n
-    if geometry > budget(requested, torch.device("cpu")):
-        raise refusal(f"the geometry of {n} labels", geometry, available, "fewer rows")
-    products, queries = _product_footprint(g, y)
-    if products + geometry > available:
-        raise refusal(f"a Hessian product on {n} labels", products + geometry, available, "fewer rows")
-    if dense and (needed := products + geometry + 3 * 8 * queries * n * n) > available:
-        raise refusal(f"the exact Hessian of {n} labels", needed, available, "--method sketch or fewer rows")
+    """Refuse, after a forward pass or two, unless Hessian products fit, and with `dense` the matrices too."""
+    with limited(requested):
+        n, geometry, available = len(y), _geometry_bytes(y), budget(None, y.device)
+        if geometry > (on_host := budget(None, torch.device("cpu"))):
+            raise refusal(f"the geometry of {n} labels", geometry, on_host, "fewer rows")
+        found = estimate(g, y)
+        if dense and (needed := geometry + 3 * 8 * found.queries * n * n) > available:
+            raise refusal(f"the exact Hessian of {n} labels", needed, available, "--method sketch or fewer rows")
+        if found.footprint.needed(2) > room_for_graphs(y):
+            plan_within_budget(g, y, 2, block_scores=False)
+
+
+def plan_within_budget(g: LabelFunction, y: torch.Tensor, order: Order, *, block_scores: bool) -> tuple[Program, Plan]:
+    """For a map whose whole graph does not fit."""
+    room = room_for_graphs(y)
+    with explaining_no_replay(g, y, order), strict_arithmetic():
+        if estimate(g, y).differentiates:
+            raise NotReplayableError("it takes derivatives of its own")
+        program = record_program(g, y, block_scores=block_scores, tile_bytes=room // TILES)
+    chosen = plan(program, order, room)
+    if chosen.needed > room:
+        raise _too_large(y, order, min(chosen.needed, estimate(g, y).footprint.needed(order)), "fewer rows")
+    return program, chosen
+
+
+@contextmanager
+def explaining_no_replay(g: LabelFunction, y: torch.Tensor, order: Order) -> Iterator[None]:
+    try:
+        yield
+    except NotReplayableError as error:
+        alternative = f"fewer rows (the map cannot be recomputed in parts, because {error})"
+        raise _too_large(y, order, estimate(g, y).footprint.needed(order), alternative) from error
+
+
+def _too_large(y: torch.Tensor, order: Order, needed: int, alternative: str) -> UnavailableError:
+    work = f"a {'gradient' if order == 1 else 'Hessian product'} on {len(y)} labels"
+    return refusal(work, needed + _geometry_bytes(y), budget(None, y.device), alternative)
+
+
+def estimate(g: LabelFunction, y: torch.Tensor) -> Estimate:
+    """From one forward pass that keeps no activations."""
+    scope = _SCOPE.get() or _Scope(None)
+    if scope.last is None or scope.last[0] is not g or scope.last[1] != y.nbytes:
+        scope.last = g, y.nbytes, _measure(g, y, room_for_graphs(y) // TILES)
+    return scope.last[2]
+
+
+def _measure(g: LabelFunction, y: torch.Tensor, tile_bytes: int) -> Estimate:
+    with strict_arithmetic():
+        meter = _ScoreMeter(tile_bytes)
+        try:
+            with dropping_saved(meter.note_saved), meter:
+                queries = len(evaluate(g, y.detach().clone().requires_grad_()))
+            return Estimate(meter.footprint, queries, differentiates=False)
+        except RuntimeError as error:
+            if is_exhausted(error):
+                raise
+        # Either the map needs its graph, or it will fail again with an error of its own.
+        with _ScoreMeter(tile_bytes) as meter:
+            queries = len(evaluate(g, y.detach().clone().requires_grad_()))
+        meter.footprint.saved = 2 * meter.footprint.made
+        return Estimate(meter.footprint, queries, differentiates=True)
 
 
 class _ScoreMeter(EagerAttention):
-    """Adds up the scores that eager attention would hold, without forming them."""
+    """Adds up the results, and the scores that eager attention would hold, without forming those."""
 
-    score_bytes = 0
+    def __init__(self, tile_bytes: int = 2**26) -> None:
+        super().__init__()
+        self.score_bytes = 0
+        self._tile_bytes, self._footprint = tile_bytes, Footprint()
+
+    @property
+    def footprint(self) -> Footprint:
+        self._footprint.scores = self.score_bytes
+        return self._footprint
+
+    def note_saved(self, size: int) -> None:
+        self._footprint.saved += size
+
+    def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        for output in result if isinstance(result, tuple) else (result,):
+            if isinstance(output, torch.Tensor) and output.grad_fn is not None and all(output is not a for a in args):
+                self._footprint.add_result(output)
+        return result
 
     def attend(
         self,
@@ -90,23 +207,5 @@ class _ScoreMeter(EagerAttention):
         scale: float,
     ) -> torch.Tensor:
         if query.requires_grad or key.requires_grad or value.requires_grad:
-            self.score_bytes += prod(query.shape[:-1]) * key.shape[-2] * query.element_size()
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-
-
-def _product_footprint(g: LabelFunction, y: torch.Tensor) -> tuple[int, int]:
-    """Bytes, and the number of queries."""
-    saved: dict[int, Any] = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.grad_fn is not None:  # the weights are in memory already
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with (
-        strict_arithmetic(),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
-        _ScoreMeter() as meter,
-    ):
-        queries = len(evaluate(g, y.detach().requires_grad_()))
-    return SAVED_COPIES * sum(saved.values()) + SCORE_COPIES * meter.score_bytes, queries
+            self.score_bytes += score_bytes(query, key)
+        return attend_in_tiles(self.run, self._tile_bytes, query, key, value, mask, scale)

@@ -21,7 +21,7 @@ from tfmcert.derivatives import onednn
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.one_pass import kernels
 from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.workers import Workers
+from tfmcert.derivatives.one_pass.tile_threads import TileThreads
 from tfmcert.models.model import LabelMap, Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 
@@ -130,12 +130,12 @@ def torch_func(g: LabelMap) -> tuple[float, str]:
 
 def count_flops(g: LabelMap) -> tuple[float, str]:
     """one-pass, counting"""
-    aten, counts, each = torch.ops.aten, [], Workers.each
+    aten, counts, each = torch.ops.aten, [], TileThreads.each
 
     def in_place(total: Any, left: Any, right: Any, **_: Any) -> int:
         return int(2 * left.numel() * right[-1])
 
-    def counted(self: Workers, tiles: Any, work: Callable[[Any, Gram], object]) -> None:
+    def counted(self: TileThreads, tiles: Any, work: Callable[[Any, Gram], object]) -> None:
         def counting(tile: Any, gram: Gram) -> None:
             with FlopCounterMode(
                 display=False, custom_mapping={aten.addmm_: in_place, aten.baddbmm_: in_place}
@@ -156,7 +156,7 @@ def count_flops(g: LabelMap) -> tuple[float, str]:
         return mock.patch.object(owner, name, tallying)
 
     with (
-        mock.patch.object(Workers, "each", counted),
+        mock.patch.object(TileThreads, "each", counted),
         tallied(np, "matmul", lambda left, _, out: 2 * out.size * left.shape[-1]),
         tallied(kernels, "squares", lambda J: J.numel() * J.shape[-1]),  # symmetric, so half the cost
         tallied(onednn, "product", lambda left, right: 2 * left.numel() * right.shape[-1]),
@@ -168,7 +168,7 @@ def _best_gflops(size: int = 2048) -> float:
     """By torch's BLAS, NumPy's or oneDNN."""
     matrix = torch.randn(size, size)
     products = [lambda: matrix @ matrix, lambda: matrix.numpy() @ matrix.numpy()]
-    products += [lambda: onednn.product(matrix, matrix)] * onednn.IS_WIDE
+    products += [lambda: onednn.product(matrix, matrix)] * onednn.is_faster()
     return 2 * size**3 / 1e9 / min(_timed(product)[0] for product in products for _ in range(5))
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tfmcert.derivatives.one_pass.workers import Workers
+from tfmcert.derivatives.one_pass.tile_threads import TileThreads
 
 
 def as_rows(tangent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,7 +32,9 @@ class Tokens:
         return self._memory.index_select(0, self._rows[tile].flatten()).view(self._shape)
 
 
-def copy_rows(workers: Workers, out: torch.Tensor, to: torch.Tensor, source: torch.Tensor, of: torch.Tensor) -> None:
+def copy_rows(
+    threads: TileThreads, out: torch.Tensor, to: torch.Tensor, source: torch.Tensor, of: torch.Tensor
+) -> None:
     """out[to] = source[of]."""
 
     def copy(tile: slice, _: object) -> None:
@@ -42,4 +44,4 @@ def copy_rows(workers: Workers, out: torch.Tensor, to: torch.Tensor, source: tor
         else:
             out.index_copy_(0, rows, source.index_select(0, of[tile]))
 
-    workers.each(workers.slices(len(to), max(1, out.shape[1] // 4)), copy)
+    threads.each(threads.slices(len(to), max(1, out.shape[1] // 4)), copy)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tfmcert.derivatives.one_pass.call import Rule
+from tfmcert.derivatives.one_pass.operation import TangentRule
 from tfmcert.derivatives.one_pass.sites import Site
 
 
@@ -51,7 +51,7 @@ class Step:
     function: Callable[..., torch.Tensor]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    rule: Rule
+    rule: TangentRule
     output: Place
     in_place: bool
     site: Site

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tfmcert.derivatives.one_pass.call import Call, Dual
+from tfmcert.derivatives.one_pass.operation import Dual, Operation
 from tfmcert.derivatives.one_pass.rows import as_rows, copy_rows
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.steps import Operand, Step, Tape
-from tfmcert.derivatives.one_pass.workers import Workers, start_workers
+from tfmcert.derivatives.one_pass.tile_threads import TileThreads, start_threads
 from tfmcert.progress import Progress
 
 EVERYWHERE = Site("all", "all")
@@ -26,15 +26,15 @@ def sweep(tape: Tape, columns: torch.Tensor, by_site: bool, progress: Progress) 
     mirrors = {tape.labels.storage: seed}
     parts: dict[Site, torch.Tensor] = {}
     efforts = np.cumsum([_effort(step) for step in tape.steps])
-    with start_workers(len(like), width, like) as workers:
+    with start_threads(len(like), width, like) as threads:
         for (step, finished), effort in zip(with_last_uses(tape), efforts, strict=True):
-            _run(step, mirrors, workers, width)
+            _run(step, mirrors, threads, width)
             for storage in finished:
                 del mirrors[storage]
             if by_site and step.adjoint is not None:
-                parts[step.site] = workers.take().add_(parts.get(step.site, 0.0))
+                parts[step.site] = threads.take().add_(parts.get(step.site, 0.0))
             progress(effort / efforts[-1])
-        return parts if by_site else {EVERYWHERE: workers.take()}
+        return parts if by_site else {EVERYWHERE: threads.take()}
 
 
 def with_last_uses(tape: Tape) -> Iterator[tuple[Step, list[int]]]:
@@ -46,7 +46,7 @@ def with_last_uses(tape: Tape) -> Iterator[tuple[Step, list[int]]]:
     return ((step, finished[index]) for index, step in enumerate(tape.steps))
 
 
-def _run(step: Step, mirrors: dict[int, torch.Tensor], workers: Workers, width: int) -> None:
+def _run(step: Step, mirrors: dict[int, torch.Tensor], threads: TileThreads, width: int) -> None:
     def argument(operand: Operand) -> Dual | torch.Tensor:
         if operand.place is None:
             return operand.value
@@ -55,14 +55,14 @@ def _run(step: Step, mirrors: dict[int, torch.Tensor], workers: Workers, width: 
     args, kwargs = tree_map_only(Operand, argument, (step.args, step.kwargs))
     output = step.output
     if output.storage not in mirrors:
-        mirrors[output.storage] = workers.buffers.empty(output.capacity, width)
+        mirrors[output.storage] = threads.buffers.empty(output.capacity, width)
         if step.in_place:  # the rest of a storage that held only constants until now
             mirrors[output.storage].zero_()
     destination = output.within(mirrors[output.storage])
-    out = workers.buffers.empty(*destination.shape) if step.in_place else destination
-    step.rule.apply(Call(step.function, args, kwargs, out, step.adjoint, workers))
+    out = threads.buffers.empty(*destination.shape) if step.in_place else destination
+    step.rule.apply(Operation(step.function, args, kwargs, out, step.adjoint, threads))
     if step.in_place:
-        copy_rows(workers, *as_rows(destination), *as_rows(out))
+        copy_rows(threads, *as_rows(destination), *as_rows(out))
 
 
 def _effort(step: Step) -> int:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.one_pass import rules
-from tfmcert.derivatives.one_pass.call import Rule, UnsupportedError
+from tfmcert.derivatives.one_pass.operation import TangentRule, UnsupportedError
 from tfmcert.derivatives.one_pass.sites import Locator
 from tfmcert.derivatives.one_pass.steps import Operand, Place, Step, Tape
 from tfmcert.derivatives.products import LabelFunction, detached, evaluate_with_graph
@@ -21,7 +21,7 @@ from tfmcert.derivatives.products import LabelFunction, detached, evaluate_with_
 def record(g: LabelFunction, y: torch.Tensor, *, block_scores: bool) -> Tape:
     labels = y.detach().clone().requires_grad_()
     recorder = _Recorder(labels)
-    with recorder.locator.watching(), _WholeLayers(recorder, block_scores), recorder:
+    with recorder.locator.watching(), _WholeLayers(recorder, block_scores, labels), recorder:
         predictions = evaluate_with_graph(g, labels, may_be_flat=block_scores)
     recorder.note_edges()
     steps = _needed_for(Place.of(predictions), recorder.steps)
@@ -68,7 +68,7 @@ class _Recorder(TorchDispatchMode):
                 self._add(_selecting(function, index) if several else function, *operands, rule, output, in_place)
         return result
 
-    def as_one_step(self, function: Callable[..., torch.Tensor], rule: Rule, *args: Any) -> torch.Tensor:
+    def as_one_step(self, function: Callable[..., torch.Tensor], rule: TangentRule, *args: Any) -> torch.Tensor:
         self._inside_layer = True
         try:
             operands = self._operands(args, {})
@@ -98,7 +98,7 @@ class _Recorder(TorchDispatchMode):
         function: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        rule: Rule,
+        rule: TangentRule,
         output: Any,
         in_place: bool,
     ) -> None:
@@ -128,18 +128,16 @@ class _Recorder(TorchDispatchMode):
 class _WholeLayers(EagerAttention):
     """Attention and normalization are one step each, before torch breaks them into kernels."""
 
-    def __init__(self, recorder: _Recorder, block_scores: bool) -> None:
-        super().__init__(block_scores=block_scores)
+    def __init__(self, recorder: _Recorder, block_scores: bool, labels: torch.Tensor) -> None:
+        super().__init__(block_scores=block_scores, labels=labels)
         self._recorder = recorder
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if func in (F.layer_norm, F.rms_norm):
-            arguments = rules.normalization.arguments(*args, **(kwargs or {}), centre=func is F.layer_norm)
+            arguments = rules.normalization.arguments(*args, **kwargs, centre=func is F.layer_norm)
             if not any(map(self._recorder.depends_on_labels, arguments[1:])):
                 return self._recorder.as_one_step(rules.normalization.normalize, rules.NORMALIZATION, *arguments)
-        return super().__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs)
 
     def attend(
         self,

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from tfmcert.derivatives.one_pass.call import Rule, UnsupportedError
+from tfmcert.derivatives.one_pass.operation import TangentRule, UnsupportedError
 from tfmcert.derivatives.one_pass.rules import attention, general, linear, movement, normalization, pointwise
 
 __all__ = ["ATTENTION", "NORMALIZATION", "attention", "choose", "normalization", "out_of_place"]
 
-ATTENTION = Rule(attention.apply, "attention")
-NORMALIZATION = Rule(normalization.apply, "normalization")
+ATTENTION = TangentRule(attention.apply, "attention")
+NORMALIZATION = TangentRule(normalization.apply, "normalization")
 
 # fmt: off
 MOVES = {
@@ -21,22 +21,22 @@ MOVES = {
 LINEAR_POINTWISE = {"add", "sub", "rsub", "neg", "_to_copy", "nan_to_num"}
 
 
-def choose(op: Any, dependent: list[bool], kwargs: dict[str, Any]) -> Rule:
+def choose(op: Any, dependent: list[bool], kwargs: dict[str, Any]) -> TangentRule:
     """`dependent` says which positional arguments depend on the labels."""
     name = op.overloadpacket.__name__
     if name in MOVES and not (name == "index_put" and len(dependent) > 3):  # a fourth argument accumulates
-        return Rule(movement.apply)
+        return TangentRule(movement.apply)
     if name in ("mm", "bmm", "addmm") and not kwargs and sum(dependent) == sum(dependent[-2:]) == 1:
-        return Rule(linear.apply_product)
+        return TangentRule(linear.apply_product)
     if name in ("sum", "mean") and len(dependent) > 1:
-        return Rule(linear.apply_reduction)
+        return TangentRule(linear.apply_reduction)
     if name in LINEAR_POINTWISE or (name == "mul" and sum(dependent) == 1) or (name == "div" and not dependent[1]):
-        return Rule(pointwise.apply)
+        return TangentRule(pointwise.apply)
     if torch.Tag.nondeterministic_seeded in op.tags:
-        return Rule(_refuse_randomness)
+        return TangentRule(_refuse_randomness)
     if torch.Tag.pointwise in op.tags:
-        return Rule(pointwise.apply, "product" if sum(dependent) > 1 else "activation")
-    return Rule(general.apply, name.strip("_"))
+        return TangentRule(pointwise.apply, "product" if sum(dependent) > 1 else "activation")
+    return TangentRule(general.apply, name.strip("_"))
 
 
 def out_of_place(op: Any) -> Any:
@@ -48,5 +48,5 @@ def out_of_place(op: Any) -> Any:
     return twin
 
 
-def _refuse_randomness(call: Any) -> None:
-    raise UnsupportedError(f"{call.function} draws random numbers")
+def _refuse_randomness(operation: Any) -> None:
+    raise UnsupportedError(f"{operation.function} draws random numbers")

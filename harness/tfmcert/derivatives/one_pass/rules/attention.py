@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tfmcert.derivatives.attention import attention_weights
-from tfmcert.derivatives.one_pass.call import Call, Dual, value_of
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.operation import Dual, Operation, value_of
 from tfmcert.derivatives.one_pass.rules.heads import Heads, by_factors, by_scores, through_values
 
 ROWS_PER_FEATURE = 5
@@ -24,28 +24,28 @@ def attend(
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
-def apply(call: Call) -> None:
+def apply(operation: Operation) -> None:
     """Rows whose adjoint is exactly zero for every query are taken to be unused, and get a zero tangent.
 
     They are a last layer's context rows, or padding. If one did matter, the engine's check would fail.
     """
-    if call.adjoint is None:
-        call.out.zero_()
+    if operation.adjoint is None:
+        operation.out.zero_()
         return
-    *inputs, mask, scale = call.args
-    *batch, rows, _, directions = call.out.shape
+    *inputs, mask, scale = operation.args
+    *batch, rows, _, directions = operation.out.shape
     keys, width = value_of(inputs[1]).shape[-2:]
 
     def batched(tensor: torch.Tensor, trailing: int) -> torch.Tensor:
         return tensor.expand(*batch, *tensor.shape[-trailing:])[None]
 
-    values = [batched(value_of(argument).to(call.out), 2) for argument in inputs]
+    values = [batched(value_of(argument).to(operation.out), 2) for argument in inputs]
     tangents = [batched(argument.tangent, 3) if isinstance(argument, Dual) else None for argument in inputs]
     masks = None if mask is None else mask.expand(*batch, rows, keys)[None]
-    adjoints = call.adjoint.movedim(0, -2)[None]
+    adjoints = operation.adjoint.movedim(0, -2)[None]
 
     def work(group: Group, gram: Gram) -> None:
-        out, adjoint = call.out[None][group], adjoints[group].flatten(0, -4)
+        out, adjoint = operation.out[None][group], adjoints[group].flatten(0, -4)
         used = adjoint.transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
         span = slice(used[0], used[-1] + 1) if used else slice(0, 0)
         out[..., : span.start, :, :] = out[..., span.stop :, :, :] = 0.0
@@ -54,10 +54,10 @@ def apply(call: Call) -> None:
         q, k, v = (tensor[group].flatten(0, -3) for tensor in values)
         dq, dk, dv = (tensor if tensor is None else tensor[group] for tensor in tangents)
         dq = dq if dq is None else dq[..., span, :, :]
-        dq, dk, dv = (t if t is None else call.workers.buffers.packed(t).flatten(0, -4) for t in (dq, dk, dv))
+        dq, dk, dv = (t if t is None else operation.threads.buffers.packed(t).flatten(0, -4) for t in (dq, dk, dv))
         P = attention_weights(q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale)
         centred = k - k.mean(1, keepdim=True)  # softmax ignores what all keys share, which would only cost digits
-        heads = Heads(q[:, span], centred, v, dq, dk, dv, scale, P, adjoint[:, span], call.workers)
+        heads = Heads(q[:, span], centred, v, dq, dk, dv, scale, P, adjoint[:, span], operation.threads)
         if dq is None and dk is None:
             result = through_values(heads)
         elif span.stop - span.start > ROWS_PER_FEATURE * width:
@@ -67,7 +67,7 @@ def apply(call: Call) -> None:
         out[..., span, :, :] = result.view(out[..., span, :, :].shape)
 
     per_head = (rows + keys) * width * directions
-    call.workers.each(_groups([1, *batch], max(1, 2 * call.workers.tile // per_head)), work)
+    operation.threads.each(_groups([1, *batch], max(1, 2 * operation.threads.tile // per_head)), work)
 
 
 def _groups(batch: list[int], size: int) -> list[Group]:

@@ -2,24 +2,24 @@
 
 import torch
 
-from tfmcert.derivatives.one_pass.call import Call
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.operation import Operation
 
 
-def apply(call: Call) -> None:
+def apply(operation: Operation) -> None:
     """Reverse mode only: torch's forward mode is missing for some operations and wrong for others."""
-    duals = call.duals
+    duals = operation.duals
     inputs = [dual.value.detach().requires_grad_() for dual in duals]
-    output = call.apply(inputs)
+    output = operation.apply(inputs)
     if not output.requires_grad:
-        call.out.zero_()
+        operation.out.zero_()
         return
     largest = max(tensor.numel() for tensor in (output, *inputs))
-    chunks = call.workers.slices(call.out.shape[-1], max(1, largest // 16))
+    chunks = operation.threads.slices(operation.out.shape[-1], max(1, largest // 16))
 
     def along_tangents(pullbacks: tuple[torch.Tensor, ...], targets: list[torch.Tensor]) -> list[torch.Tensor]:
         """The gradient of sum(pullback * tangent) with respect to each target, for every direction."""
-        results = [call.out.new_zeros(*target.shape, call.out.shape[-1]) for target in targets]
+        results = [operation.out.new_zeros(*target.shape, operation.out.shape[-1]) for target in targets]
         live = [(p, dual.tangent) for p, dual in zip(pullbacks, duals, strict=True) if p.requires_grad]
         for chunk in chunks if live else ():
             directions = [tangent[..., chunk].movedim(-1, 0).to(pullback) for pullback, tangent in live]
@@ -41,12 +41,12 @@ def apply(call: Call) -> None:
 
     # A pullback is linear in the adjoint, so differentiating it there pushes the tangents forward.
     placeholder = torch.zeros_like(output, requires_grad=True)
-    call.out.copy_(along_tangents(pull_back(placeholder), [placeholder])[0])
-    if call.adjoint is None:
+    operation.out.copy_(along_tangents(pull_back(placeholder), [placeholder])[0])
+    if operation.adjoint is None:
         return
-    by_query = [along_tangents(pull_back(adjoint.to(output)), inputs) for adjoint in call.adjoint]
+    by_query = [along_tangents(pull_back(adjoint.to(output)), inputs) for adjoint in operation.adjoint]
 
     def add(index: int, gram: Gram) -> None:
         gram.add_cross(torch.stack([sources[index] for sources in by_query]) / 2, duals[index].tangent)
 
-    call.workers.each(range(len(duals)), add)
+    operation.threads.each(range(len(duals)), add)

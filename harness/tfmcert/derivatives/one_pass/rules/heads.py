@@ -14,7 +14,7 @@ import torch
 
 from tfmcert.derivatives.one_pass.gram import Gram
 from tfmcert.derivatives.one_pass.kernels import multiply
-from tfmcert.derivatives.one_pass.workers import Workers
+from tfmcert.derivatives.one_pass.tile_threads import TileThreads
 
 Tangent = torch.Tensor | None
 
@@ -33,7 +33,7 @@ class Heads:
         scale: float,
         P: torch.Tensor,
         adjoint: torch.Tensor,
-        workers: Workers,
+        threads: TileThreads,
     ) -> None:
         self.n = next(tangent for tangent in (dq, dk, dv) if tangent is not None).shape[-1]
         self.scaled_q, self.scaled_k, self.v, self.scale = q * scale, k * scale, v, scale
@@ -42,8 +42,8 @@ class Heads:
         self.P, self.adjoint = P, adjoint
         pull = (adjoint.flatten(1, 2) @ v.mT).unflatten(1, adjoint.shape[1:3])
         self.W = P[:, :, None] * (pull - (pull * P[:, :, None]).sum(-1, keepdim=True))
-        self.empty, self.product, self.packed = workers.buffers.empty, workers.buffers.product, workers.buffers.packed
-        self._tile = workers.tile
+        self.empty, self.product, self.packed = threads.buffers.empty, threads.buffers.product, threads.buffers.packed
+        self._tile = threads.tile
 
     @property
     def dk(self) -> torch.Tensor:

@@ -4,20 +4,20 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from tfmcert.derivatives.one_pass.call import Call
+from tfmcert.derivatives.one_pass.operation import Operation
 from tfmcert.derivatives.one_pass.rows import as_rows, copy_rows
 
 
-def apply(call: Call) -> None:
+def apply(operation: Operation) -> None:
     """Run the operation on element numbers to see where each one goes, and move the tangents the same way."""
-    duals = call.duals
+    duals = operation.duals
     ranges = list(pairwise(accumulate((dual.value.numel() for dual in duals), initial=1)))
     numbers = [
-        torch.arange(*bounds, dtype=torch.float64, device=call.out.device).view(dual.value.shape)
+        torch.arange(*bounds, dtype=torch.float64, device=operation.out.device).view(dual.value.shape)
         for dual, bounds in zip(duals, ranges, strict=True)
     ]
-    moved, unmoved = (call.apply(values, _zeros) for values in (numbers, [_zeros(n) for n in numbers]))
-    out, out_rows = as_rows(call.out)
+    moved, unmoved = (operation.apply(values, _zeros) for values in (numbers, [_zeros(n) for n in numbers]))
+    out, out_rows = as_rows(operation.out)
     origins = torch.zeros(len(out), dtype=torch.long, device=out.device)  # by row of `out`; zero is a constant
     origins[out_rows] = torch.where(unmoved == 0, moved, 0).long().flatten()
 
@@ -25,7 +25,7 @@ def apply(call: Call) -> None:
     for dual, (start, end) in zip(duals, ranges, strict=True):
         source, source_rows = as_rows(dual.tangent)
         to = ((start <= origins) & (origins < end)).nonzero()[:, 0]
-        copy_rows(call.workers, out, to, source, source_rows[origins[to] - start])
+        copy_rows(operation.threads, out, to, source, source_rows[origins[to] - start])
 
 
 def _zeros(like: torch.Tensor) -> torch.Tensor:

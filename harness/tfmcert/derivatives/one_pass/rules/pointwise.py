@@ -5,19 +5,19 @@ from itertools import combinations_with_replacement
 
 import torch
 
-from tfmcert.derivatives.one_pass.call import Call
 from tfmcert.derivatives.one_pass.gram import Gram
+from tfmcert.derivatives.one_pass.operation import Operation
 from tfmcert.derivatives.one_pass.rows import Tokens
 
 
-def apply(call: Call) -> None:
+def apply(operation: Operation) -> None:
     """Autograd supplies the partial derivatives, once, at the size of the values."""
-    layout = _Layout.of(call.out)
-    slopes, curvatures = _partials(call)
-    tangents = [layout.tangent(dual.tangent) for dual in call.duals]
+    layout = _Layout.of(operation.out)
+    slopes, curvatures = _partials(operation)
+    tangents = [layout.tangent(dual.tangent) for dual in operation.duals]
     factors = [None if (slope == 1).all() else layout.values(slope)[..., None] for slope in slopes]
     weights = {pair: layout.values(curvature) for pair, curvature in curvatures.items()}
-    out = layout.tangent(call.out)[:]
+    out = layout.tangent(operation.out)[:]
 
     def work(tile: slice, gram: Gram) -> None:
         pieces = [tangent[tile] for tangent in tangents]
@@ -28,7 +28,7 @@ def apply(call: Call) -> None:
             else:
                 _add_cross(gram, weight[:, tile], pieces[i], pieces[j])
 
-    call.workers.each(call.workers.slices(len(out), out[0].numel()), work)
+    operation.threads.each(operation.threads.slices(len(out), out[0].numel()), work)
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,21 @@ class _Layout:
         return Tokens(ordered, self.width)
 
 
-def _partials(call: Call) -> tuple[list[torch.Tensor], dict[tuple[int, int], torch.Tensor]]:
+def _partials(operation: Operation) -> tuple[list[torch.Tensor], dict[tuple[int, int], torch.Tensor]]:
     """First derivatives by input, and by pair of inputs the adjoint times each nonzero second derivative."""
-    inputs = [dual.value.expand(call.out.shape[:-1]).detach().requires_grad_() for dual in call.duals]
-    output = call.apply(inputs)
+    inputs = [dual.value.expand(operation.out.shape[:-1]).detach().requires_grad_() for dual in operation.duals]
+    output = operation.apply(inputs)
     slopes = _gradients(output, inputs)
     curvatures = {}
-    if call.adjoint is not None:
+    if operation.adjoint is not None:
         seconds = [_gradients(slope, inputs) for slope in slopes]
         pairs = combinations_with_replacement(range(len(inputs)), 2)
         curvatures = {
-            (i, j): call.adjoint * seconds[i][j].detach().to(call.out) for i, j in pairs if seconds[i][j].any()
+            (i, j): operation.adjoint * seconds[i][j].detach().to(operation.out)
+            for i, j in pairs
+            if seconds[i][j].any()
         }
-    return [slope.detach().to(call.out) for slope in slopes], curvatures
+    return [slope.detach().to(operation.out) for slope in slopes], curvatures
 
 
 def _gradients(output: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

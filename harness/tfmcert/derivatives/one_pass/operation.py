@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from tfmcert.derivatives.one_pass.workers import Workers
+from tfmcert.derivatives.one_pass.tile_threads import TileThreads
 
 
 class UnsupportedError(Exception):
@@ -24,8 +24,8 @@ class Dual:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A rule fills `out` with the output's tangent, and adds the operation's curvature through `workers`."""
+class Operation:
+    """A rule fills `out` with the output's tangent, and adds the operation's curvature through `threads`."""
 
     function: Callable[..., torch.Tensor]
     args: tuple[Any, ...]
@@ -34,7 +34,7 @@ class Call:
     """Dense, though its axes may lie in any order."""
     adjoint: torch.Tensor | None
     """Shape (queries, *output). None if there is no curvature to add."""
-    workers: Workers
+    threads: TileThreads
 
     @property
     def duals(self) -> list[Dual]:
@@ -58,8 +58,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Rule:
-    apply: Callable[[Call], None]
+class TangentRule:
+    apply: Callable[[Operation], None]
     kind: str | None = None
     """What to call the operation's curvature in the split by layer. None if the operation is linear."""
 

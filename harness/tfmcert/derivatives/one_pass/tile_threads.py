@@ -18,7 +18,7 @@ CPU_TILE, ACCELERATOR_TILE = 2**18, 2**24
 """Elements in a tile of a tangent. On a CPU that is 1 MiB, a core's own cache."""
 
 
-class Workers:
+class TileThreads:
     """Each thread runs whole tiles on one core and keeps its own sum, so no kernel waits for another thread.
 
     Tiles are dealt in turn, never by who is free, so the result does not depend on timing.
@@ -53,7 +53,7 @@ class Workers:
 
 
 @contextmanager
-def start_workers(queries: int, directions: int, like: torch.Tensor) -> Iterator[Workers]:
+def start_threads(queries: int, directions: int, like: torch.Tensor) -> Iterator[TileThreads]:
     grams = [Gram(queries, directions, like) for _ in range(thread_count(like))]
     with threadpool_limits(max(1, torch.get_num_threads() // len(grams)), "blas"), sharing_cores(len(grams)) as pool:
-        yield Workers(pool, grams, like)
+        yield TileThreads(pool, grams, like)
