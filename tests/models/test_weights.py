@@ -14,7 +14,7 @@ from huggingface_hub import constants, file_download
 
 import tfmcert
 from tfmcert.errors import UnavailableError
-from tfmcert.models import registry
+from tfmcert.models import registry, tabfm
 from tfmcert.models.model import Model
 from tfmcert.models.random_copy import random_copy
 from tfmcert.models.weights import RELEASED_PRESETS, architecture_of, resolve
@@ -143,8 +143,9 @@ def hub(server, tmp_path, monkeypatch):
         ("tabfm", {f"pytorch/resolve/main/regression/{file}": file for file in ("config.json", "model.safetensors")}),
     ],
 )
-def test_the_pretrained_route_on_a_loopback_hub(hub, task, name, files):
+def test_the_pretrained_route_on_a_loopback_hub(hub, task, monkeypatch, name, files):
     miniature = Model(name, "miniature")
+    monkeypatch.setattr(tabfm.TabFMArchitecture, "released_bytes", 0)  # the files served are the miniature's
     for index, (route, file) in enumerate(files.items()):
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{index}"'}
         hub.routes[route] = 200, headers, (miniature.checkpoint.path / file).read_bytes()
@@ -160,18 +161,26 @@ def test_the_pretrained_route_on_a_loopback_hub(hub, task, name, files):
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("weights", ["pretrained", "random"])
+def test_weights_that_cannot_fit_are_refused_before_they_are_fetched_or_built(hub, monkeypatch, weights):
+    monkeypatch.setattr("tfmcert.derivatives.memory.free_bytes", lambda device: 4 * 2**30)
+    with pytest.raises(UnavailableError, match=r"take 6\.14 GiB"):
+        Model("tabfm", weights)
+    assert hub.requests == []
+
+
 def test_the_classifiers_files_are_those_that_the_packages_ask_for(monkeypatch):
     from tabdpt import estimator
     from tabicl import TabICLClassifier
 
-    monkeypatch.setattr("tfmcert.models.hub.fetch", lambda repository, file: Path(repository, file))
-    tabicl, tabdpt, tabfm = (
+    monkeypatch.setattr("tfmcert.models.hub.fetch", lambda repository, file, size=0: Path(repository, file))
+    of_tabicl, of_tabdpt, of_tabfm = (
         registry.BUILT_IN[name].configured("classification", {}).download()
         for name in ("tabicl-v2", "tabdpt-v1.2", "tabfm")
     )
-    assert tabicl.name == TabICLClassifier().checkpoint_version
-    assert tabdpt == Path(estimator._HF_REPO_ID, estimator._MODEL_NAME)
-    assert tabfm == Path("google/tabfm-1.0.0-pytorch/classification")
+    assert of_tabicl.name == TabICLClassifier().checkpoint_version
+    assert of_tabdpt == Path(estimator._HF_REPO_ID, estimator._MODEL_NAME)
+    assert of_tabfm == Path("google/tabfm-1.0.0-pytorch/classification")
 
 
 @pytest.mark.parametrize(

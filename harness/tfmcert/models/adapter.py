@@ -48,6 +48,8 @@ class Architecture(ABC):
     """Name endings of parameters that are fixed by the design, which a random copy keeps."""
     gains: tuple[str, ...] = ()
     """Name endings of normalization gains that have no reset method."""
+    released_bytes: int = 0
+    """The float32 weights at released size, where they are large enough to be refused before they are fetched."""
 
     @abstractmethod
     def build(self, size: Size) -> torch.nn.Module:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tfmcert.data.features import encode_features
+from tfmcert.derivatives.as_written import plain_torch
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, TfmcertWarning, UnavailableError, summary
 from tfmcert.geometry.manifold import Array, as_array, standardize
@@ -86,7 +87,7 @@ def capture(model: "Model", estimator: Any, X: Any, y: Any, X_query: Any) -> Lab
             replay = adapter.replay(estimator, *table)
             if adapter.scaling == "min-max":
                 replay = behind_min_max(replay, z)
-            with torch.no_grad():
+            with torch.no_grad(), plain_torch():
                 replayed = replay.predict(replay.labels).cpu().double().numpy()
     except Exception as error:
         raise _explain(error, model, *table) from error

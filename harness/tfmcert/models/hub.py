@@ -3,18 +3,23 @@
 from http import HTTPStatus
 from pathlib import Path
 
+from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import UnavailableError, summary
 
 WITHOUT_DOWNLOAD = "give --weights the path of a checkpoint, or use --weights miniature"
 
 
-def fetch(repository: str, filename: str) -> Path:
-    """The cached file if there is one, so that a warm cache needs no network; otherwise a download."""
+def fetch(repository: str, filename: str, size: int = 0) -> Path:
+    """The cached file if there is one, so that a warm cache needs no network; otherwise a download.
+
+    A file of `size` bytes that could not be loaded afterwards is not downloaded.
+    """
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(cached := try_to_load_from_cache(repository, filename), str):
         return Path(cached)
+    require_room_for_weights(repository, size)
     try:
         return Path(hf_hub_download(repository, filename))
     except GatedRepoError as error:

@@ -33,12 +33,14 @@ SIZES: dict[Size, Config] = {
     ),
 }
 # fmt: on
+REPOSITORY = "google/tabfm-1.0.0-pytorch"
 COSTLY = 2e9
 """Parameters times members, above which one prediction for 256 rows takes a processor about a minute or more."""
 
 
 class TabFMArchitecture(Architecture):
     checkpoint_name = "tabfm"
+    released_bytes = 4 * 1_647_782_989  # the classifier is half a percent smaller
     gains = ("ln.weight", "ln_w.weight")
 
     def __init__(self, task: Task) -> None:
@@ -71,8 +73,9 @@ class TabFM(BuiltInAdapter):
         return TabFMArchitecture(self.task)
 
     def download(self) -> Path:
-        hub.fetch("google/tabfm-1.0.0-pytorch", f"{self.task}/config.json")
-        return hub.fetch("google/tabfm-1.0.0-pytorch", f"{self.task}/model.safetensors").parent
+        weights = hub.fetch(REPOSITORY, f"{self.task}/model.safetensors", TabFMArchitecture.released_bytes)
+        hub.fetch(REPOSITORY, f"{self.task}/config.json")
+        return weights.parent
 
     def option_names(self) -> list[str]:
         return [*super().option_names(), "dtype"]

@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from safetensors.torch import load_file
 
+from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import InputError
 from tfmcert.models import hub
 from tfmcert.models.adapter import Architecture, Size, Task
@@ -85,6 +86,7 @@ def resolve(model: str, weights: str | Path, task: Task = "regression") -> Check
         return _miniature(model, task, released_presets=keyword == RELEASED_PRESETS)
     if keyword == "pretrained" and not seed:
         checkpoint = Checkpoint("pretrained", "pretrained", adapter_for(model).configured(task, {}).download())
+        require_room_for_weights(model, sum(file.stat().st_size for file in _files(checkpoint.path)))
     else:
         path = Path(os.path.expanduser(weights))  # noqa: PTH111, since pathlib raises for an unknown user
         if not str(weights) or not path.exists():  # given to a package, a missing path starts a download
@@ -135,6 +137,7 @@ def _write_random_copy(model: str, task: Task, recipe: RandomRecipe, seed: int) 
     architecture = architecture_of(model, task)
     if recipe.size not in architecture.sizes:
         raise InputError(f"the adapter of {model} defines no {recipe.size} size")
+    require_room_for_weights(model, architecture.released_bytes if recipe.size == "released" else 0)
     scratch = tempfile.TemporaryDirectory(prefix="tfmcert-")
     path = Path(scratch.name) / architecture.checkpoint_name
     architecture.save(random_copy(architecture, recipe.size, seed, unit_gains=recipe.unit_gains), recipe.size, path)
