@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tfmcert.runs.grid import read_grid
+from tfmcert.grid.reading import read_grid
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

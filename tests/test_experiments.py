@@ -5,10 +5,13 @@ import json
 import pytest
 import torch
 
+from tfmcert.grid.reading import read_grid
 from tfmcert.models.random_copy import random_copy
 from tfmcert.models.weights import architecture_of
-from tfmcert.runs.grid import read_grid
 from tfmcert_suites.experiments import EXPERIMENTS, GRIDS
+
+# One list of options serves every experiment, though each reads only some of them.
+pytestmark = pytest.mark.filterwarnings("ignore:.* is ignored:tfmcert.TfmcertWarning")
 
 SMALL = "--model tabdpt-v1.2 --data diabetes --set rows=16 --set queries=2 --set probes=8 --set draws=24 --set copies=2"
 SMOKE = {

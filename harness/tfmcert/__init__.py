@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tfmcert.errors import InputError as InputError
     from tfmcert.errors import TfmcertError as TfmcertError
     from tfmcert.errors import TfmcertWarning as TfmcertWarning
+    from tfmcert.gain.trial import joint_gain as joint_gain
     from tfmcert.geometry.certificates import certificates as certificates
     from tfmcert.models.adapter import Adapter as Adapter
     from tfmcert.models.adapter import Replay as Replay
@@ -30,6 +31,7 @@ _HOMES = {
     "certify": "certification.certify",
     "certify_estimator": "black_box.certification",
     "hessian": "derivatives.engines",
+    "joint_gain": "gain.trial",
     "label_map": "models.model",
 }
 __all__ = list(_HOMES)

@@ -1,26 +1,25 @@
-"""What the pytest fixture asserts. It is the gate, on one context."""
+"""What the pytest fixture asserts. It is the pipeline and the gate, on one context."""
 
-import hashlib
 import re
-from importlib import metadata
+import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import ValidationError
-
-from tfmcert.black_box.refitting import Refitter
 from tfmcert.derivatives.products import as_labels, to_numpy
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, TfmcertWarning
+from tfmcert.gate.judging import gate
+from tfmcert.gate.outcome import GateOutcome
+from tfmcert.measure.bench import Bench
+from tfmcert.measure.measured import Baselines, SettingRun
+from tfmcert.measure.pipeline import measure
+from tfmcert.measure.setting import Setting
+from tfmcert.measure.subjects.adapted import Adapted
+from tfmcert.measure.subjects.given import GivenMap, GivenRows
+from tfmcert.measure.subjects.imported import Bare
+from tfmcert.measure.subjects.protocol import Subject
 from tfmcert.models.model import LabelMap
-from tfmcert.runs.analyses import Case
-from tfmcert.runs.black_box import measure_refitter
-from tfmcert.runs.gate import Baselines, GateOutcome, gate, read_baseline, write_baseline
-from tfmcert.runs.records import Inputs, Record, Result, Weights
-from tfmcert.runs.results import Request, measure_map
-from tfmcert.runs.settings import Setting, explain
-from tfmcert.runs.storage import SettingRun
-from tfmcert.runs.subjects import ALWAYS_RECORDED, packages_of, platform_of, weights_of
+from tfmcert.report.text import one_line
+from tfmcert.store.baselines import read_baseline, write_baseline
 
 
 class Assertions:
@@ -58,7 +57,7 @@ class Assertions:
         run = _measure(subject, method, drift=drift)
         if self._update:
             _require(outcome := gate([run]))
-            write_baseline(outcome, path)
+            write_baseline(outcome.records, path)
         else:
             # The file belongs to this test, so it is the baseline whatever its model was called.
             stored = [record for records in read_baseline(path).values() for record in records]
@@ -69,43 +68,36 @@ class Assertions:
 def _require(outcome: GateOutcome, advice: str = "") -> None:
     __tracebackhide__ = True
     if not outcome.passed:
-        raise AssertionError("\n".join([*(setting.explain() for setting in outcome.settings), advice]).strip())
+        lines = [*(line for setting in outcome.settings for line in setting.explain()), advice]
+        raise AssertionError("\n".join(map(one_line, lines)).strip())
 
 
-def _measure(subject: tuple[Any, ...], method: str | None, **limits: Any) -> SettingRun:
-    if len(subject) == 1 and hasattr(subject[0], "labels"):
-        subject = subject[0], subject[0].labels
-    if len(subject) not in (2, 4):
+def _measure(given: tuple[Any, ...], method: str | None, **limits: Any) -> SettingRun:
+    if len(given) == 1 and hasattr(given[0], "labels"):
+        given = given[0], given[0].labels
+    if len(given) not in (2, 4):
         raise InputError("give a map from tfmcert.label_map, or (g, y), or (estimator, X, y, X_query)")
-    first, is_estimator = subject[0], len(subject) == 4
-    if method and (method == "black-box") != is_estimator:
+    first, is_estimator = given[0], len(given) == 4
+    if method == "none" or (method and (method == "black-box") != is_estimator):
         raise InputError("an estimator takes the method black-box, and a label map exact or sketch")
-    model = first.model if isinstance(first, LabelMap) else None
-    name = model.name if model else getattr(first, "__name__", type(first).__name__)
-    try:
-        given = {"method": method or ("black-box" if is_estimator else "exact"), **limits}
-        setting = Setting(model=name, data="", label="the test's context", contexts=1, **given)
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
-
-    result, values = _black_box(setting, *subject) if is_estimator else _label_map(setting, *subject)
-    inputs = Inputs(
-        weights=weights_of(model) if model else Weights(kind="none", description="weights unknown"),
-        packages=packages_of(model) if model else {package: metadata.version(package) for package in ALWAYS_RECORDED},
-        platform=platform_of(model.device if model else "cpu"),
-        context_digest=hashlib.sha256(values).hexdigest(),
-        options={"method": setting.method},
+    subject, rows = (Bare(first, {}), GivenRows.of_estimator(*given[1:])) if is_estimator else _label_map(*given)
+    setting = Setting.of(
+        model=first.model.name if isinstance(first, LabelMap) else getattr(first, "__name__", type(first).__name__),
+        data="",
+        label="the test's context",
+        contexts=1,
+        task=subject.task,
+        method=method or ("black-box" if is_estimator else "exact"),
+        **limits,
     )
-    return SettingRun(setting, [Record(model=name, dataset=setting.dataset, context=0, inputs=inputs, result=result)])
+    (record,) = measure(setting, bench=Bench(subject), contexts={0: rows})
+    for warning in record.warnings:
+        warnings.warn(warning, TfmcertWarning, stacklevel=3)
+    return SettingRun(setting, [record])
 
 
-def _label_map(setting: Setting, g: Any, y: Any) -> tuple[Result, bytes]:
-    """Standardized labels differ in their last bits between platforms, so their order stands for the data."""
+def _label_map(g: Any, y: Any) -> tuple[Subject, GivenRows]:
     labels = as_labels(y, g)
-    order = np.argsort(to_numpy(labels), kind="stable").astype("<i8")
-    return measure_map(Case(g, labels, setting), Request())[0], order.tobytes()
-
-
-def _black_box(setting: Setting, estimator: Any, X: Any, y: Any, X_query: Any) -> tuple[Result, bytes]:
-    result = measure_refitter(Refitter(estimator, X, X_query), y, setting, Request())
-    return result, np.argsort(np.asarray(y), kind="stable").astype("<i8").tobytes()
+    if isinstance(g, LabelMap):
+        return GivenMap(g, labels, Adapted(g.model)), GivenRows(to_numpy(labels), features_digest=g.features_digest)
+    return GivenMap(g, labels), GivenRows(to_numpy(labels))

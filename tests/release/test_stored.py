@@ -10,7 +10,7 @@ from sklearn.linear_model import HuberRegressor
 
 import tfmcert
 from tfmcert.assertions import Assertions
-from tfmcert.runs.grid import read_grid
+from tfmcert.grid.reading import read_grid
 from tfmcert_controls import coupled, standardized
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -13,10 +13,11 @@ import pytest
 
 import tfmcert
 from tfmcert.data.sources import load_table
+from tfmcert.grid.reading import read_grid
+from tfmcert.measure.bench import context_for
 from tfmcert.models.weights import resolve
-from tfmcert.runs import runner, storage
-from tfmcert.runs.grid import read_grid
-from tfmcert.runs.unit import context_for
+from tfmcert.runs import runner
+from tfmcert.store.folder import read_run
 
 
 def records(folder):
@@ -24,14 +25,14 @@ def records(folder):
 
 
 def without_timing(folder):
-    return {name: {**record, "seconds": 0} for name, record in records(folder).items()}
+    return {name: {**record, "seconds": 0, "made": None} for name, record in records(folder).items()}
 
 
 def test_a_record_holds_its_provenance_and_its_hessians(cli, grid, tmp_path):
     path = grid("save_hessians = true", contexts=1, measurements=["attention", "sources", "validation", "first-order"])
     assert cli("run", path, "--out", tmp_path / "out").code == 0
     (record,) = records(tmp_path / "out").values()
-    assert record["format"] == 1
+    assert record["format"] == 2
     assert record["inputs"]["weights"]["sha256"] == resolve("tabdpt-v1.2", "miniature").sha256
     assert {"tabdpt", "torch", "tfmcert"} <= record["inputs"]["packages"].keys()
     result = record["result"]
@@ -107,7 +108,7 @@ def test_a_full_disk_loses_only_the_unit_in_progress(cli, grid, tmp_path, monkey
 def test_an_interrupted_rerun_does_not_vouch_for_stale_records(cli, grid, tmp_path, monkeypatch):
     cli("run", grid(), "--out", tmp_path / "out")
     # Not a real SIGINT: a shell's background jobs ignore it.
-    monkeypatch.setattr("tfmcert.runs.unit._measure", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr("tfmcert.runs.units.measure", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
     assert cli("run", grid(weights="untrained"), "--out", tmp_path / "out").code == 130
     assert cli("gate", tmp_path / "out").code == 1
 
@@ -127,16 +128,16 @@ def test_a_killed_run_resumes_and_two_runs_share_a_folder(grid, tmp_path):
         tally = runner.run(read_grid(path), out, say=lambda line: "waiting" in line and other.kill())
     assert other.returncode == -signal.SIGKILL
     assert (tally.reused, tally.measured) == (finished, 6 - finished)
-    assert all(storage.read_run(out)[0].records)
+    assert all(read_run(out)[0].records)
 
 
 def test_a_newer_format_is_refused_and_kept(cli, grid, tmp_path):
     cli("run", grid(contexts=1), "--out", tmp_path / "out")
     (path,) = (tmp_path / "out" / "records").iterdir()
-    path.write_text(newer := path.read_text().replace('"format": 1', '"format": 2'))
-    for result in (cli("run", grid(contexts=1), "--out", tmp_path / "out"), cli("gate", tmp_path / "out")):
+    path.write_text(newer := path.read_text().replace('"format": 2', '"format": 3'))
+    for result in (cli("gate", tmp_path / "out"), cli("run", grid(contexts=1), "--out", tmp_path / "out")):
         assert result.code == 2
-        assert "has format 2" in result.err
+        assert "has format 3" in result.err
     assert path.read_text() == newer
 
 

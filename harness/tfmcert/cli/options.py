@@ -1,7 +1,8 @@
-"""Options that several commands share."""
+"""Options that several commands share. Those of a setting take their help and default from its declaration."""
 
 import re
 import tomllib
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,36 +10,54 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tfmcert.errors import InputError
+from tfmcert.measure.options import Options, methods_reading
 
 if TYPE_CHECKING:
-    from tfmcert.runs.settings import Setting
+    from tfmcert.measure.setting import Setting
 
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `tfmcert models`.")]
-Data = Annotated[str, typer.Option(help="A table's name, an OpenML id, or a CSV, TSV, Excel or Parquet file.")]
+FAILED = 1
+DEFAULT = Options()
+
+
+class Job(Enum):
+    GATE = "Gate a release"
+    TRACE = "Find what changed"
+    STUDY = "Study a model"
+    INSTRUMENT = "Check tfmcert itself"
+
+
+def declared(name: str, **more: Any) -> Any:
+    methods = methods_reading(name)
+    scope = f" For the method {' or '.join(methods)}." if methods else ""
+    return typer.Option(help=f"{Options.model_fields[name].description}{scope}", **more)
+
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `tfmcert models`, or module:attribute.")]
+Data = Annotated[str, typer.Option(help="A table's name, an OpenML id, or a CSV, TSV, ARFF, Excel or Parquet file.")]
 Target = Annotated[str | None, typer.Option(help="The label column; by default the table's own, or the last.")]
-Weights = Annotated[
-    str,
-    typer.Option(
-        help="pretrained, miniature, a path, or a random copy: random, random-unit-gain, random-shallow, "
-        "random-miniature or untrained, each with an optional :SEED."
-    ),
-]
-Rows = Annotated[int, typer.Option(help="Rows in a context.")]
-Contexts = Annotated[int, typer.Option(help="How many contexts to draw.")]
-Queries = Annotated[int, typer.Option(help="Queries per context.")]
-Seed = Annotated[int, typer.Option(min=0, help="Decides the rows and the probes.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; always in strict float32.")]
+Weights = Annotated[str, declared("weights")]
+Task = Annotated[str | None, declared("task")]
+Rows = Annotated[int, declared("rows")]
+Contexts = Annotated[int, declared("contexts")]
+Queries = Annotated[int, declared("queries")]
+Seed = Annotated[int, declared("seed", min=0)]
+Device = Annotated[str, declared("device")]
 Memory = Annotated[str | None, typer.Option(help="A budget such as 6GiB; by default most of what is free.")]
 Workers = Annotated[int | None, typer.Option(min=1, max=256, help="Use this many local Dask workers.")]
 Scheduler = Annotated[str | None, typer.Option(help="Use the Dask cluster at this address.")]
 GridWeights = Annotated[
-    str | None, typer.Option(help="Instead of the grid's: pretrained, miniature, random or a path.")
+    str | None, typer.Option(help="Instead of the grid's: pretrained, miniature, random, a path, a glob or a folder.")
 ]
 Quick = Annotated[bool, typer.Option("--quick", help="Use the grid's small form, its [quick] table.")]
 Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a grid key everywhere, as in rows=128.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Baseline = Annotated[Path | None, typer.Option(help="An earlier run's folder, or a baseline file.")]
+SummaryOnly = Annotated[
+    bool, typer.Option("--summary-only", help="Compare verdicts, shares and NMSE only, as for a new generation.")
+]
+Against = Annotated[str | None, typer.Option(help="The baseline's model to compare with, if it has another name.")]
 
 
 def memory_bytes(given: str | None) -> int | None:
@@ -55,8 +74,8 @@ def memory_bytes(given: str | None) -> int | None:
 
 def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str, Any]:
     """Values are TOML, and a single word needs no quotes."""
-    from tfmcert.runs.grid import deep_union
-    from tfmcert.runs.names import weights_from
+    from tfmcert.grid.names import weights_from
+    from tfmcert.grid.schema import deep_union
 
     changes: dict[str, Any] = {}
     for assignment in assignments or ():
@@ -68,17 +87,15 @@ def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str
     return changes | ({} if weights is None else {"weights": weights_from(weights, Path())})
 
 
-def setting_from(model: str, data: str, target: str | None, weights: str, **options: Any) -> "Setting":
-    from tfmcert.runs.names import model_name, table_fields, weights_from
-    from tfmcert.runs.settings import Setting, explain
+def typed(context: typer.Context, *names: str) -> dict[str, Any]:
+    """Those of the options that the user gave, so that only they can be warned of."""
+    sources = {name: context.get_parameter_source(name) for name in names}
+    return {name: context.params[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
 
-    here = Path()
-    try:
-        return Setting(
-            model=model_name(model),
-            weights=weights_from(weights, here),
-            **table_fields(data, target, here),
-            **options,
-        )
-    except ValidationError as error:
-        raise InputError(explain(error)) from error
+
+def setting_from(model: str, data: str, target: str | None, weights: str, **options: Any) -> "Setting":
+    from tfmcert.grid.names import model_name, table_fields, weights_from
+    from tfmcert.measure.setting import Setting
+
+    chosen = {} if weights == DEFAULT.weights else {"weights": weights_from(weights, Path())}
+    return Setting.of(model=model_name(model), **chosen, **table_fields(data, target, Path()), **options)

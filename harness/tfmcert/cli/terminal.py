@@ -15,32 +15,34 @@ from rich.table import Table
 from rich.text import Text
 
 from tfmcert.progress import Progress
-from tfmcert.report.text import printable
+from tfmcert.report.text import one_line
 
 LOG_SECONDS = 30
 COLOURS = {"joint": "green", "passed": "green", "nonlinear": "yellow", "undecided": "red", "FAILED": "red"}
 
 
-def say(text: str = "") -> None:
-    print(printable(text))
+def say(*lines: str) -> None:
+    """Each argument is one line, whatever it holds."""
+    print(*map(one_line, lines), sep="\n")
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def note(*lines: str) -> None:
+    print(*map(one_line, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:
-    print(to_json(value, indent=2, inf_nan_mode="null").decode())
+    print(to_json(value, indent=2, inf_nan_mode="null").decode().replace("##", "#\\u0023"))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
     """The first `names` columns are aligned left, and the others right. No cell is read as markup."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for index, title in enumerate(header):
-        table.add_column(Text(printable(title)), justify="left" if index < names else "right", overflow="fold")
+        table.add_column(Text(one_line(title)), justify="left" if index < names else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell), COLOURS.get(cell, "")) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*(Text(one_line(cell), COLOURS.get(cell, "")) for cell in row))
+    # In a log nothing is folded, which would let the rest of a cell start a line.
+    Console(width=None if sys.stdout.isatty() else 2**20).print(table)
 
 
 @contextmanager
@@ -59,7 +61,7 @@ def progress_bar(description: str) -> Iterator[Progress]:
     with Bar(
         *columns, "left", console=console, transient=True, redirect_stdout=False, speed_estimate_period=600
     ) as bar:
-        task = bar.add_task(printable(description), total=1.0)
+        task = bar.add_task(one_line(description), total=1.0)
         yield lambda fraction: bar.update(task, completed=fraction)
 
 

@@ -1,34 +1,18 @@
 """An experiment: a grid, and how to set its results beside published ones. Suites register theirs by entry point."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfmcert.errors import unknown
+from tfmcert.measure.panels import Plot, Sheet
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from tfmcert.report.findings import Findings
 
 ENTRY_POINT = "tfmcert.experiments"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    names: int = 1
-    """How many of the first columns hold text."""
-
-
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    figure: "Figure"
 
 
 @dataclass(frozen=True)
@@ -38,7 +22,7 @@ class Experiment:
     """Where the paper has it."""
     subject: str
     grid: Path
-    present: Callable[["Findings"], Iterable[Table | Plot]]
+    present: Callable[["Findings"], Iterable[Sheet | Plot]]
 
 
 def experiments() -> dict[str, Experiment]:

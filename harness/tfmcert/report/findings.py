@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from tfmcert.runs.records import Result
-from tfmcert.runs.settings import Setting
-from tfmcert.runs.storage import SettingRun
+from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.record import Result
+from tfmcert.measure.setting import Setting
+from tfmcert.models.weights import RANDOM_RECIPES
 
 SETTING = ["model", "table", "variant", "weights", "rows"]
 """The levels of every series. The random copies of one grid entry share them, and so do contexts."""
@@ -36,7 +37,7 @@ class Findings:
     def of(cls, run: list[SettingRun]) -> "Findings":
         return cls(
             [
-                Finding(part.setting, record.inputs.weights.description.partition(", seed ")[0], record.result)
+                Finding(part.setting, _weights(part.setting, record.inputs.weights.description), record.result)
                 for part in run
                 for record in part.records
                 if record and record.inputs and record.result and record.result.verdict != "undecided"
@@ -64,6 +65,11 @@ class Findings:
         pairs = [(f.key, value) for f in self.found for value in values(f.result) if value is not None]
         index = pd.MultiIndex.from_tuples([key for key, _ in pairs], names=SETTING)
         return pd.Series([value for _, value in pairs], index, dtype=float)
+
+
+def _weights(setting: Setting, description: str) -> str:
+    recipe = RANDOM_RECIPES.get(setting.weights.partition(":")[0])
+    return recipe.description if recipe else description
 
 
 def by_setting(values: pd.Series) -> Any:

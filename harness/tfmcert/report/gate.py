@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
+from tfmcert.gate.outcome import GateOutcome
 from tfmcert.report.markdown import literal, table_lines
 from tfmcert.report.summary import Summary
-from tfmcert.report.text import count, printable
-from tfmcert.runs.gate import GateOutcome
+from tfmcert.report.text import count, one_line
 
 HEADER = ["model", "table", "weights", "verdict", "X_sep share", "NMSE", "gate"]
 
@@ -16,7 +16,7 @@ def rows(outcome: GateOutcome) -> list[list[str]]:
     table = []
     for setting in outcome.settings:
         summary = Summary(setting.records)
-        verdict = summary.verdict if summary.results else "-"
+        verdict = (summary.verdict if summary.results else None) or "-"
         figures = summary.shown("x_sep_share"), summary.shown("nmse")
         table.append(
             [
@@ -46,6 +46,23 @@ def conclusion(outcome: GateOutcome) -> str:
     return f"Passed: {settings}."
 
 
+def explanation(outcome: GateOutcome) -> list[str]:
+    """Lines on each setting that failed, and on the changes that the others passed across."""
+    lines = [line for setting in outcome.settings if setting.failures for line in ("", *setting.explain())]
+    survived: dict[str, list[str]] = {}
+    for setting in outcome.settings:
+        if not setting.failures and setting.differences.changes:
+            survived.setdefault("; ".join(setting.differences.changes), []).append(setting.name)
+    for changes, names in survived.items():
+        others = f" and {count(len(names) - 1, 'other setting')}" if names[1:] else ""
+        lines += ["", f"{names[0]}{others} passed across: {changes}"]
+    return lines
+
+
+def _text(lines: list[str]) -> str:
+    return "\n".join(map(one_line, lines))
+
+
 def as_json(outcome: GateOutcome) -> dict[str, Any]:
     settings = [
         {
@@ -56,7 +73,8 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
             "verdict": Summary(setting.records).verdict,
             "figures": Summary(setting.records).figures,
             "checks": [asdict(check) for check in setting.checks],
-            "differences": setting.differences,
+            "differences": setting.differences.changes,
+            "unknown": setting.differences.unknown,
         }
         for setting in outcome.settings
     ]
@@ -66,7 +84,8 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
 def junit(outcome: GateOutcome) -> str:
     """One case per setting."""
     cases = [
-        (s.model, s.dataset, s.failures[0].message if s.failures else None, s.explain()) for s in outcome.settings
+        (s.model, s.dataset, s.failures[0].message if s.failures else None, _text(s.explain()))
+        for s in outcome.settings
     ] or [("tfmcert", "run", conclusion(outcome), "")]
     totals = {
         "tests": str(len(cases)),
@@ -76,9 +95,9 @@ def junit(outcome: GateOutcome) -> str:
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, name="tfmcert gate")
     for model, dataset, message, explanation in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=printable(model), name=printable(dataset))
+        case = ElementTree.SubElement(suite, "testcase", classname=one_line(model), name=one_line(dataset))
         if message is not None:
-            ElementTree.SubElement(case, "failure", message=printable(message)).text = printable(explanation)
+            ElementTree.SubElement(case, "failure", message=one_line(message)).text = explanation
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
@@ -89,5 +108,5 @@ def markdown(outcome: GateOutcome) -> str:
         if setting.failures:
             lines += ["", f"**{literal(setting.name)}**", ""]
             lines += [f"- {literal(check.message)}" for check in setting.failures]
-            lines += [f"- differs in {literal(change)}" for change in setting.differences]
+            lines += [f"- {literal(line)}" for line in setting.suspects]
     return "\n".join(lines) + "\n\n"

@@ -8,10 +8,10 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.image import imsave
 
+from tfmcert.gate.outcome import GateOutcome, SettingOutcome
 from tfmcert.report.gate import conclusion
 from tfmcert.report.summary import Summary, comparison
 from tfmcert.report.text import figure, printable
-from tfmcert.runs.gate import GateOutcome, SettingOutcome
 from tfmcert.verdict import MEANING
 
 CAPTIONS = {
@@ -55,7 +55,7 @@ def _section(index: int, setting: SettingOutcome) -> dict[str, Any]:
         "summary": summary,
         "baseline": baseline,
         "size": "effect" if summary.engine == "black-box" else "x_sep_share",
-        "drift": {check.name.removeprefix("the drift in "): check for check in setting.checks},
+        "drift": {check.key: check for check in setting.checks},
         "rows": comparison([baseline, summary] if baseline else [summary]),
         "inputs": next((record.inputs for record in setting.records if record.inputs), None),
         "pictures": [

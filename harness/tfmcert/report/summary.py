@@ -3,40 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tfmcert.measure.catalogue import averaged, catalogue
+from tfmcert.measure.record import Record, Result
 from tfmcert.report.text import figure
-from tfmcert.runs.records import Record, Result, mean_figures
-from tfmcert.verdict import Source, Verdict, combine, share_interval
-
-LABELS = {
-    "x_sep_share": "X_sep share",
-    "a_t_share": "A_T share",
-    "effect": "joint effect",
-    "nonlinear_effect": "nonlinear effect",
-    "x_sep": "X_sep",
-    "x_sep_lower": "X_sep, proven at least",
-    "a_t": "A_T",
-    "a_t_lower": "A_T, proven at least",
-    "floor": "noise floor",
-    "x_sep_over_gradient": "X_sep / |tangent gradient|",
-    "a_t_over_gradient": "A_T / |tangent gradient|",
-    "attention_x_sep_drop": "attention drop, X_sep",
-    "attention_a_t_drop": "attention drop, A_T",
-    "attention_through_scores": "curvature through the scores",
-    "attention_past_scores": "curvature past the scores",
-    "attention_cosine": "cosine of those two",
-    "delta_perm": "Δperm, naive",
-    "delta_perm_perp": "Δperm⊥",
-    "ls": "LS",
-    "bumps_response": "bump response",
-    "bumps_floor": "bump floor",
-    "bumps_coupled_response": "bump response, coupled control",
-    "bumps_complete_over_single": "bump response, ensemble / member",
-    "validation_max_error": "validation error, worst",
-    "products": "Hessian products per context",
-    "fits": "fits per context",
-    "nmse": "held-out NMSE",
-    "ridge_nmse": "held-out NMSE of ridge",
-}
+from tfmcert.verdict import FORMAT_1_FREEDOM, Source, Verdict, combine, share_interval
 
 
 @dataclass
@@ -48,8 +18,10 @@ class Summary:
         return [record.result for record in self.records if record.result]
 
     @property
-    def verdict(self) -> Verdict:
-        return combine(record.result.verdict if record.result else "undecided" for record in self.records)
+    def verdict(self) -> Verdict | None:
+        """None if none was asked for."""
+        verdicts = [record.result.verdict if record.result else "undecided" for record in self.records]
+        return None if None in verdicts else combine(filter(None, verdicts))
 
     @property
     def reason(self) -> str:
@@ -66,7 +38,7 @@ class Summary:
 
     @cached_property
     def figures(self) -> dict[str, float | None]:
-        return mean_figures(self.results)
+        return averaged(self.results)
 
     @cached_property
     def sources(self) -> list[Source]:
@@ -85,21 +57,25 @@ class Summary:
             totals[source.kind] = totals.get(source.kind, 0.0) + source.share
         return dict(sorted(totals.items(), key=lambda item: -abs(item[1])))
 
+    def restates(self, name: str) -> bool:
+        bounded = catalogue().figure(name).bound_on
+        return bounded is not None and self.figures.get(name) == self.figures.get(bounded)
+
     def shown(self, name: str) -> str:
         """A figure, with its 95% interval if it is an estimate."""
-        value, error = self.figures.get(name), self.figures.get(f"{name}_error")
-        interval = share_interval(value, error) if value is not None and error else None
-        low, high = interval or (self.figures.get(f"{name}_low"), self.figures.get(f"{name}_high"))
+        declared, value = catalogue().figure(name), self.figures.get(name)
+        low, high = map(self.figures.get, declared.interval or ("", ""))
+        if declared.error and value is not None and (error := self.figures.get(declared.error[0])):
+            low, high = share_interval(value, error, self.figures.get(declared.error[1]) or FORMAT_1_FREEDOM)
         return figure(value) + ("" if low is None else f" ({figure(low)} to {figure(high)})")
 
 
 def comparison(summaries: list[Summary]) -> list[list[str]]:
     """Rows of a label and one value per summary."""
-    is_sketch = any(summary.engine == "sketch" for summary in summaries)
-    names = [
-        name
-        for name in LABELS
-        if any(name in summary.figures for summary in summaries) and (is_sketch or not name.endswith("_lower"))
-    ]
-    rows = [[LABELS[name], *(summary.shown(name) for summary in summaries)] for name in names]
-    return [["verdict", *(summary.verdict for summary in summaries)], *rows]
+    present = dict.fromkeys(name for summary in summaries for name in summary.figures)
+    names = [name for name in catalogue().figures | present if name in present and catalogue().figure(name).shown]
+    # A bound that equals its figure, as the exact method's do, says nothing more.
+    names = [name for name in names if not all(summary.restates(name) for summary in summaries)]
+    rows = [[catalogue().figure(name).label, *(summary.shown(name) for summary in summaries)] for name in names]
+    verdicts = [summary.verdict for summary in summaries]
+    return [["verdict", *(verdict or "-" for verdict in verdicts)], *rows] if any(verdicts) else rows

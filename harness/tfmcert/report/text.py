@@ -8,6 +8,15 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
+def one_line(text: str) -> str:
+    """Text that can neither start another line nor be read as a command by a CI runner.
+
+    GitHub reads `::` at the start of a line, and it and Azure read `##[` and `##vso[` anywhere.
+    """
+    flat = re.sub("[\n\u2028\u2029]", r"\\n", printable(text))
+    return re.sub(r"^(\s*):(?=:)|#(?=#\w*\[)", lambda found: f"{found[0]} ", flat)
+
+
 def count(number: int, one: str, many: str | None = None) -> str:
     return f"{number} {one if number == 1 else many or one + 's'}"
 

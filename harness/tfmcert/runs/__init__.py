@@ -1,1 +1,1 @@
-"""Grid files, records, the runner and the gate."""
+"""Resuming, workers, the cluster, and the environments of other releases."""

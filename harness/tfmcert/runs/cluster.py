@@ -1,66 +1,48 @@
-"""Units on a Dask cluster. Contexts and checkpoint files travel over the wire; nothing assumes a shared disk."""
+"""Units on a Dask cluster. Each worker is given one at a time, so that a death is laid to the right unit."""
 
 import logging
-import shutil
+import signal
+import time
 import uuid
+from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import cache, lru_cache
+from multiprocessing import resource_tracker
 from threading import Lock
 from typing import Any
 
+import dask
 import torch
-from distributed import Client, LocalCluster, WorkerPlugin, as_completed, get_worker
+from distributed import Client, KilledWorker, LocalCluster, wait
 
 from tfmcert.derivatives.memory import budget
 from tfmcert.errors import InputError, UnavailableError, summary
+from tfmcert.measure.bench import Bench
+from tfmcert.measure.pipeline import Request
 from tfmcert.progress import Progress
-from tfmcert.runs.results import Request
-from tfmcert.runs.unit import Bench, Outcome, Unit, failure
+from tfmcert.runs.supplies import Supplies
+from tfmcert.runs.units import Attempt, Unit, attempt, failure
 
-CONNECT_SECONDS, WORKER_SECONDS = 10, 300
+CONNECT_SECONDS, WORKER_SECONDS, POLL_SECONDS = 10, 300, 0.5
+DEATHS = 2
+"""A worker can die of something else once. A unit that loses this many has killed them."""
 
 _ONE_AT_A_TIME = Lock()
-"""A measurement sets torch's thread count and reads its warnings, which a worker's threads all share."""
+"""A measurement sets torch's thread count and reads its warnings, which all of a worker's clients share."""
 
 
-class Supplies(WorkerPlugin):
-    """Gives every worker, also one that joins or restarts later, the checkpoints that the grid names by path."""
-
-    def __init__(self, checkpoints: dict[str, dict[str, bytes]], threads: int | None) -> None:
-        self.name = f"tfmcert-{uuid.uuid4().hex}"
-        self._checkpoints, self._threads = checkpoints, threads
-
-    def setup(self, worker: Any) -> None:
-        self._folder = Path(worker.local_directory) / self.name
-        self._local: dict[str, str] = {}
-        self._bench = Bench()
-        for index, (original, files) in enumerate(self._checkpoints.items()):
-            home = self._folder / str(index)
-            for name, content in files.items():
-                (home / name).parent.mkdir(parents=True, exist_ok=True)
-                (home / name).write_bytes(content)
-            self._local[original] = str(home / Path(original).name)
-        self._checkpoints = {}
-
-    def teardown(self, worker: Any) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def attempt(self, unit: Unit, memory: int | None) -> Outcome:
-        named = unit.setting.model_dump(include={"weights", "match_entropy"})
-        paths = {key: self._local.get(weights, weights) for key, weights in named.items()}
-        with _ONE_AT_A_TIME:
-            if self._threads:
-                torch.set_num_threads(self._threads)
-            local = replace(unit, setting=unit.setting.model_copy(update=paths))
-            return self._bench.attempt(local, Request(memory))
+@lru_cache(maxsize=1)
+def _bench(run: str) -> Bench:
+    return Bench()
 
 
-def _attempt(unit: Unit, supplies: str, memory: int | None) -> Outcome:
-    plugin: Any = get_worker().plugins[supplies]
-    outcome: Outcome = plugin.attempt(unit, memory)
-    return outcome
+def _on_worker(unit: Unit, run: str, memory: int | None, threads: int | None) -> Attempt:
+    with _ONE_AT_A_TIME:
+        if threads:
+            torch.set_num_threads(threads)
+        return attempt(unit, _bench(run), Request(memory))
 
 
 class Cluster:
@@ -69,59 +51,126 @@ class Cluster:
     def __init__(self, workers: int | None, scheduler: str | None) -> None:
         self._workers, self._scheduler = workers, scheduler
 
-    def __call__(self, units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Outcome]]:
-        threads = None
-        if self._workers:  # they share this machine
-            threads = max(1, torch.get_num_threads() // self._workers)
-            memory = budget(memory, torch.device("cpu")) // self._workers
+    def __call__(self, units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Attempt]]:
         with ExitStack() as stack:
-            client = self._connect(stack)
-            supplies = Supplies(_checkpoint_files(units), threads)
-            client.register_plugin(supplies)
-            stack.callback(client.unregister_worker_plugin, supplies.name)
-            # The scheduler runs the unit of a worker that dies again on another.
-            futures = {client.submit(_attempt, unit, supplies.name, memory, pure=False): unit for unit in units}
-            for done, future in enumerate(as_completed(list(futures)), start=1):
-                unit = futures.pop(future)
-                try:
-                    outcome = future.result()
-                except Exception as error:
-                    outcome = failure(unit.setting, unit.index, error)
-                future.release()
+            client = self._local(stack) if self._workers else self._remote(stack)
+            supplies = None if self._workers else Supplies([unit.setting for unit in units], stack)
+            if supplies:
+                stack.callback(_quietly, supplies.clear, client)
+            for done, finished in enumerate(self._dispatch(client, supplies, units, memory), start=1):
                 progress(done / len(units))
-                yield unit, outcome
+                yield finished
 
-    def _connect(self, stack: ExitStack) -> Any:
-        if self._scheduler is None:
+    def _dispatch(
+        self, client: Any, supplies: Supplies | None, units: list[Unit], memory: int | None
+    ) -> Iterator[tuple[Unit, Attempt]]:
+        run, waiting, deaths = uuid.uuid4().hex, deque(units), Counter[int]()
+        running: dict[str, tuple[Unit, Any]] = {}
+        threads = self._workers and max(1, torch.get_num_threads() // self._workers)
+
+        @cache
+        def share(device: str) -> int | None:
+            """Local workers divide the memory of the device that they run on."""
+            with suppress(RuntimeError, AssertionError):  # The unit itself will say that there is no such device.
+                return budget(memory, torch.device(device)) // self._workers if self._workers else memory
+            return memory
+
+        while waiting or running:
+            for worker in (worker for worker in _workers(client, wait=not running) if worker not in running):
+                if not waiting:
+                    break
+                unit = sent = waiting[0]
+                try:
+                    if supplies:
+                        sent = replace(unit, setting=supplies.deliver(unit.setting, client, worker))
+                except OSError:
+                    if worker in _workers(client):
+                        raise UnavailableError(f"could not send {unit.setting.weights} to {worker}") from None
+                    continue
+                arguments = sent, run, share(unit.setting.device), threads
+                running[worker] = waiting.popleft(), client.submit(_on_worker, *arguments, workers=[worker], pure=False)
+            with suppress(TimeoutError):
+                wait([future for _, future in running.values()], POLL_SECONDS, "FIRST_COMPLETED")
+            alive = _workers(client)
+            for worker, (unit, future) in list(running.items()):
+                if future.done() or worker not in alive:
+                    del running[worker]
+                    if found := _collect(unit, future, worker in alive):
+                        yield unit, found
+                        continue
+                    if supplies:
+                        supplies.forget(worker)
+                    deaths[id(unit)] += 1
+                    if deaths[id(unit)] < DEATHS:
+                        waiting.appendleft(unit)
+                    else:
+                        cause = f"its worker died {DEATHS} times, as when memory runs out or the model ends the process"
+                        yield unit, failure(unit.setting, unit.index, UnavailableError(cause))
+
+    def _local(self, stack: ExitStack) -> Any:
+        stack.enter_context(dask.config.set({"distributed.scheduler.allowed-failures": 0}))
+        with _deaf_children():
             cluster = LocalCluster(
                 n_workers=self._workers,
                 threads_per_worker=1,
                 host="127.0.0.1",
                 dashboard_address=None,
-                memory_limit=0,  # the engine keeps to its own budget
-                silence_logs=logging.ERROR,
+                memory_limit=0,  # The engine keeps to its own budget.
+                silence_logs=logging.CRITICAL,
             )
-            return stack.enter_context(Client(stack.enter_context(cluster)))
+            stack.callback(_quietly, cluster.close)
+            client = Client(cluster, set_as_default=True)
+            stack.callback(_quietly, client.close)
+        return client
+
+    def _remote(self, stack: ExitStack) -> Any:
         try:
-            client = stack.enter_context(Client(self._scheduler, timeout=CONNECT_SECONDS))
-            client.wait_for_workers(1, timeout=WORKER_SECONDS)
+            return stack.enter_context(Client(self._scheduler, timeout=CONNECT_SECONDS))
         except ValueError as error:
             raise InputError(f"{self._scheduler!r} is not a scheduler address such as tcp://host:8786") from error
         except OSError as error:
-            raise UnavailableError(
-                f"no Dask cluster with a worker answers at {self._scheduler} ({summary(error)})"
-            ) from error
-        return client
+            raise UnavailableError(f"no Dask cluster answers at {self._scheduler} ({summary(error)})") from error
 
 
-def _checkpoint_files(units: list[Unit]) -> dict[str, dict[str, bytes]]:
-    paths = {Path(weights) for unit in units for weights in unit.setting.all_weights}
-    return {
-        str(path): {
-            file.relative_to(path.parent).as_posix(): file.read_bytes()
-            for file in (path.rglob("*") if path.is_dir() else [path])
-            if file.is_file()
-        }
-        for path in paths
-        if path.is_absolute() and path.exists()
-    }
+def _workers(client: Any, *, wait: bool = False) -> list[str]:
+    deadline = time.monotonic() + WORKER_SECONDS
+    try:
+        while not (workers := list(client.nthreads())) and wait:
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"the Dask cluster has had no worker for {WORKER_SECONDS} s; a rerun resumes")
+            time.sleep(POLL_SECONDS)
+    except (OSError, RuntimeError) as error:
+        raise UnavailableError(f"the Dask scheduler is gone ({summary(error)}); a rerun resumes") from error
+    return workers
+
+
+def _collect(unit: Unit, future: Any, is_alive: bool) -> Attempt | None:
+    """None if the worker died, and its result with it."""
+    try:
+        return future.result(timeout=WORKER_SECONDS) if is_alive else None
+    except (KilledWorker, TimeoutError):
+        return None
+    except Exception as error:
+        return failure(unit.setting, unit.index, error)
+    finally:
+        future.cancel()
+
+
+def _quietly(close: Any, *arguments: Any) -> None:
+    """Trouble in clearing up must not hide why the run ended."""
+    with suppress(Exception):
+        close(*arguments)
+
+
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Ctrl-C goes to every process of the terminal. Threads and processes started here inherit a mask against it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -6,7 +6,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from tfmcert.report.experiment import Experiment, Plot, Table
+from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.report.experiment import Experiment
 
 GRIDS = Path(__file__).with_name("grids")
 CATALOGUE = (
@@ -28,7 +29,7 @@ CATALOGUE = (
 )
 
 
-def _present(module: str, name: str, findings: Any) -> Iterable[Table | Plot]:
+def _present(module: str, name: str, findings: Any) -> Iterable[Sheet | Plot]:
     """Imported late, so that listing the experiments loads neither pandas nor matplotlib."""
     return resolve_name(f"{__name__}.{module}:{name.replace('-', '_')}")(findings)
 

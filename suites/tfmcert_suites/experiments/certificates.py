@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tfmcert.report.experiment import Table
+from tfmcert.measure.panels import Sheet
 from tfmcert.report.findings import Findings
 from tfmcert_suites.experiments.tables import across, claims, number, ranges, settings, span, tally
 
@@ -30,18 +30,18 @@ TABLE_9 = {
 }
 
 
-def _by_model(title: str, found: Findings, columns: dict[str, str], paper: Mapping[str, tuple[float, ...]]) -> Table:
+def _by_model(title: str, found: Findings, columns: dict[str, str], paper: Mapping[str, tuple[float, ...]]) -> Sheet:
     means = [across(found[name], "model", "weights") for name in columns.values()]
     rows = []
     for model, weights in dict.fromkeys((finding.setting.model, finding.weights) for finding in found.found):
         cited = [f" ({value:g})" for value in paper.get(model, ())] or [""] * len(means)
         rows.append([model, weights, *(number(m.get((model, weights))) + c for m, c in zip(means, cited, strict=True))])
-    return Table(
+    return Sheet(
         f"{title}; in brackets, the paper's for the released checkpoint", ["model", "weights", *columns], rows, 2
     )
 
 
-def exact_hessian(found: Findings) -> Iterator[Table]:
+def exact_hessian(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "Table 8",
         found,
@@ -69,7 +69,7 @@ def exact_hessian(found: Findings) -> Iterator[Table]:
     )
 
 
-def first_order(found: Findings) -> Iterator[Table]:
+def first_order(found: Findings) -> Iterator[Sheet]:
     yield settings("Table 7", found, {"Δperm, naive": "delta_perm", "Δperm⊥": "delta_perm_perp", "LS": "ls"})
     rejected = (found["ls"] > 0.01) & (found["delta_perm_perp"] > 0.01)
     yield claims(
@@ -78,7 +78,7 @@ def first_order(found: Findings) -> Iterator[Table]:
     )
 
 
-def probes(found: Findings) -> Iterator[Table]:
+def probes(found: Findings) -> Iterator[Sheet]:
     ends = found.series(lambda result: [result.figures.get(f"probe_a_t_drop_{end}") for end in ("low", "high")])
     columns = {
         "A_T / gradient": "probe_a_t_over_gradient",
@@ -97,7 +97,7 @@ def probes(found: Findings) -> Iterator[Table]:
     )
 
 
-def context_size(found: Findings) -> Iterator[Table]:
+def context_size(found: Findings) -> Iterator[Sheet]:
     yield settings("By context size", found, {"R_T": "probe_r_t", "X_sep share": "x_sep_share"})
     r_t, shares = found["probe_r_t"].groupby(level=["model", "table"]), found.each("x_sep_share")
     published = {128: "0.80 to 0.96", 256: "0.72 to 0.91", 512: "0.67 to 0.91"}

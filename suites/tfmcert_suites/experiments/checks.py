@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from tfmcert.report.experiment import Table
+from tfmcert.measure.panels import Sheet
 from tfmcert.report.findings import Findings, by_setting
 from tfmcert_suites.experiments.tables import across, claims, number, settings, span, spread, tally
 
 
-def forward_differences(found: Findings) -> Iterator[Table]:
+def forward_differences(found: Findings) -> Iterator[Sheet]:
     steps = {"step 0.05": "forward_error_short", "0.1": "forward_error_middle", "0.2": "forward_error_long"}
     yield settings("Relative error", found, {**steps, "median": "forward_error"})
     yield claims(
@@ -16,7 +16,7 @@ def forward_differences(found: Findings) -> Iterator[Table]:
     )
 
 
-def validation(found: Findings) -> Iterator[Table]:
+def validation(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "Table 6",
         found,
@@ -35,7 +35,7 @@ def validation(found: Findings) -> Iterator[Table]:
     )
 
 
-def readout_head(found: Findings) -> Iterator[Table]:
+def readout_head(found: Findings) -> Iterator[Sheet]:
     ratios = found.each("head_x_sep_share") / found.each("x_sep_share")
     columns = {"mean readout": found["x_sep_share"], "before the head": found["head_x_sep_share"]}
     yield settings("X_sep share", found, {**columns, "ratio": by_setting(ratios).mean()})
@@ -47,7 +47,7 @@ def readout_head(found: Findings) -> Iterator[Table]:
     )
 
 
-def default_predictions(found: Findings) -> Iterator[Table]:
+def default_predictions(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "The paper's bump test, and the exact block-permutation test",
         found,
@@ -72,7 +72,7 @@ def default_predictions(found: Findings) -> Iterator[Table]:
     )
 
 
-def attention_patch(found: Findings) -> Iterator[Table]:
+def attention_patch(found: Findings) -> Iterator[Sheet]:
     def path(values: list[float]) -> str:
         return ", ".join(map(number, values))
 

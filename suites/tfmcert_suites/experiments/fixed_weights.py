@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tfmcert.report.experiment import Plot, Table
+from tfmcert.measure.panels import Plot, Sheet
 from tfmcert.report.findings import Findings
 from tfmcert_suites.experiments.tables import claims, number, settings, span, tally
 
@@ -17,7 +17,7 @@ SMOOTHERS = {
 }
 
 
-def surrogates(found: Findings) -> Iterator[Table | Plot]:
+def surrogates(found: Findings) -> Iterator[Sheet | Plot]:
     wild = {"task": "r2_task", "Rademacher": "r2_rademacher", "Mammen": "r2_mammen"}
     others = {"permutation": "r2_permutation", "Nadaraya-Watson": "r2_nadaraya_watson"}
     yield settings("Table 10, held-out R²", found, wild | others)
@@ -78,7 +78,7 @@ def _figure_3(panel: pd.DataFrame) -> Figure:
     return figure
 
 
-def comparators(found: Findings) -> Iterator[Table]:
+def comparators(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "Held-out NMSE", found, {"model": "replacement_model_nmse", **SMOOTHERS, "surrogate": "replacement_nmse"}
     )
@@ -90,7 +90,7 @@ def comparators(found: Findings) -> Iterator[Table]:
     )
 
 
-def local_model(found: Findings) -> Iterator[Table]:
+def local_model(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "The fitted local model",
         found,

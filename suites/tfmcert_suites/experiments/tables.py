@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from tfmcert.report.experiment import Table
+from tfmcert.measure.panels import Sheet
 from tfmcert.report.findings import SETTING, Findings, by_setting
 from tfmcert.report.text import figure
 
@@ -43,7 +43,7 @@ def _published() -> pd.DataFrame:
     return pd.read_csv(Path(__file__).with_name("published.csv"), comment="#", dtype=str, index_col=["model", "table"])
 
 
-def settings(title: str, findings: Findings, columns: Mapping[str, str | pd.Series]) -> Table:
+def settings(title: str, findings: Findings, columns: Mapping[str, str | pd.Series]) -> Sheet:
     """One row per setting. A column is a figure's name or a series, and the paper's figure follows in brackets."""
     series = {label: findings[column] if isinstance(column, str) else column for label, column in columns.items()}
     keys = [key for key in dict.fromkeys(f.key for f in findings.found) if any(key in s.index for s in series.values())]
@@ -66,9 +66,9 @@ def settings(title: str, findings: Findings, columns: Mapping[str, str | pd.Seri
 
     rows = [[*(str(key[index]) for index in shown), *(cell(label, key) for label in columns)] for key in keys]
     note = "; in brackets, the paper's figure for the released checkpoint" if cited else ""
-    return Table(title + note, [*(SETTING[index] for index in shown), *columns], rows, len(shown))
+    return Sheet(title + note, [*(SETTING[index] for index in shown), *columns], rows, len(shown))
 
 
-def claims(*rows: tuple[str, str, str], title: str = "Beside the paper") -> Table:
+def claims(*rows: tuple[str, str, str], title: str = "Beside the paper") -> Sheet:
     """Each row is what is claimed, our figure and the paper's."""
-    return Table(title, ["", "here", "paper"], rows)
+    return Sheet(title, ["", "here", "paper"], rows)

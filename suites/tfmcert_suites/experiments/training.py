@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tfmcert.report.experiment import Plot, Table
+from tfmcert.measure.panels import Plot, Sheet
 from tfmcert.report.findings import Findings, by_setting
-from tfmcert.runs.settings import CONTROLLED
 from tfmcert_suites.experiments.tables import across, claims, number, ranges, settings, span, spread, tally
+from tfmcert_suites.paper.controlled import PREFIX
 
 PAIR = ["model", "table"]
 
 
-def random_copies(found: Findings) -> Iterator[Table]:
+def random_copies(found: Findings) -> Iterator[Sheet]:
     shares = found.each("x_sep_share")
     yield settings(
         "Over the copies",
@@ -53,7 +53,7 @@ def random_copies(found: Findings) -> Iterator[Table]:
     )
 
 
-def attention_entropy(found: Findings) -> Iterator[Table]:
+def attention_entropy(found: Findings) -> Iterator[Sheet]:
     yield settings(
         "Over the copies; entropies are in nats",
         found,
@@ -78,7 +78,7 @@ def attention_entropy(found: Findings) -> Iterator[Table]:
     )
 
 
-def controlled_models(found: Findings) -> Iterator[Table | Plot]:
+def controlled_models(found: Findings) -> Iterator[Sheet | Plot]:
     columns = {
         "MSE": "mse",
         "X_sep share": "x_sep_share",
@@ -90,7 +90,7 @@ def controlled_models(found: Findings) -> Iterator[Table | Plot]:
     yield settings("Mean and deviation over the seeds", found, {"parameters": "parameters", **over_seeds})
 
     def run(wiring: str, noise: str = "symmetric") -> Findings:
-        return found.where(lambda setting: (setting.model, setting.data) == (CONTROLLED + wiring, f"gp_{noise}"))
+        return found.where(lambda setting: (setting.model, setting.data) == (PREFIX + wiring, f"gp_{noise}"))
 
     def of(wiring: str, figure: str, noise: str = "symmetric") -> str:
         return spread(run(wiring, noise).each(figure))
@@ -134,7 +134,7 @@ def controlled_models(found: Findings) -> Iterator[Table | Plot]:
 
 def _curves(found: Findings) -> Figure:
     points = pd.DataFrame(
-        point | {"wiring": finding.setting.model.removeprefix(CONTROLLED), "table": finding.setting.label}
+        point | {"wiring": finding.setting.model.removeprefix(PREFIX), "table": finding.setting.label}
         for finding in found.found
         for point in finding.result.details.get("training", [])
     )

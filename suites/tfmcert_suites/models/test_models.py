@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from tfmcert.errors import UnavailableError
-from tfmcert.runs.gate import GateOutcome, gate
-from tfmcert.runs.grid import read_grid
-from tfmcert.runs.results import Request
-from tfmcert.runs.settings import Setting
-from tfmcert.runs.storage import SettingRun
-from tfmcert.runs.unit import Bench, Unit, context_for, table_for
+from tfmcert.gate.judging import gate
+from tfmcert.grid.reading import read_grid
+from tfmcert.measure.bench import Bench
+from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.pipeline import measure
+from tfmcert.measure.setting import Setting
 
 GRIDS = Path(__file__).parent.parent / "grids"
 
@@ -25,18 +25,12 @@ def bench() -> Bench:
     return Bench()
 
 
-def measure(setting: Setting, bench: Bench) -> GateOutcome:
-    table = table_for(setting)
-    units = [Unit(setting, index, context_for(table, setting, index)) for index in range(setting.contexts)]
-    return gate([SettingRun(setting, [bench.do(unit, Request()).record for unit in units])])
-
-
 def test_setting(setting: Setting, bench: Bench, pytestconfig: pytest.Config) -> None:
     try:
-        outcome = measure(setting, bench)
+        outcome = gate([SettingRun(setting, [*measure(setting, bench=bench)])])
     except UnavailableError as error:
         if pytestconfig.getoption("--tfmcert-require"):
             pytest.fail(str(error), pytrace=False)
         pytest.skip(str(error))
     if not outcome.passed:
-        pytest.fail(outcome.settings[0].explain(), pytrace=False)
+        pytest.fail("\n".join(outcome.settings[0].explain()), pytrace=False)

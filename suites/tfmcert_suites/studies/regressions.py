@@ -13,13 +13,15 @@ import torch
 import torch.nn.functional as F
 import typer
 
+from tfmcert.gate.judging import gate, results_of
+from tfmcert.gate.outcome import GateOutcome
+from tfmcert.measure.setting import Setting
 from tfmcert.models import registry
 from tfmcert.models.adapter import Replay
 from tfmcert.models.weights import resolve
-from tfmcert.runs.gate import GateOutcome, gate, read_baseline, results_of
 from tfmcert.runs.runner import run
-from tfmcert.runs.settings import Setting
-from tfmcert.runs.storage import read_run
+from tfmcert.store.baselines import read_baseline
+from tfmcert.store.folder import read_run
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 MODEL = "tabicl-v2"
@@ -121,7 +123,7 @@ def main(
     operators = "predictions", "sensitivities", "curvature"
     print_header("planted", "gate", *operators, "10% prediction check")
     for name, outcome in outcomes(rows, 4, 1, half_trained, data):
-        drift = {check.name.removeprefix("the drift in "): check.value for check in outcome.settings[0].checks}
+        drift = {check.key.removeprefix("drift."): check.value for check in outcome.settings[0].checks}
         peer = "passes" if _within_ten_percent(outcome) else "fails"
         print_row([name, "passes" if outcome.passed else "fails", *(drift.get(o, "-") for o in operators), peer])
 

@@ -7,9 +7,10 @@ import tempfile
 from itertools import cycle, islice, product
 from pathlib import Path
 
+from tfmcert.gate.judging import gate
 from tfmcert.models.registry import PAPER_MODELS
-from tfmcert.runs.gate import gate, read_baseline
-from tfmcert.runs.storage import read_run
+from tfmcert.store.baselines import read_baseline
+from tfmcert.store.folder import read_run
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 RERUNS = 20
@@ -37,7 +38,7 @@ def main() -> None:
         for index, (model, (threads, route)) in enumerate(islice(plan, RERUNS)):
             flags = ("--workers", "1") if index % 7 == 6 else ()
             outcome = gate(read_run(_run(Path(scratch, str(index)), model, route, threads, *flags)), baselines[model])
-            drift = {check.name.removeprefix("the drift in "): check.value for check in outcome.settings[0].checks}
+            drift = {check.key.removeprefix("drift."): check.value for check in outcome.settings[0].checks}
             status = "passes" if outcome.passed else "FALSE ALARM"
             print_row(
                 [model, route.split('"')[1], threads, "yes" if flags else "no", status, *map(drift.get, operators)]

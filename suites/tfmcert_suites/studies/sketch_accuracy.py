@@ -7,8 +7,8 @@ import typer
 
 from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.sketch import sketch
-from tfmcert.runs import storage
-from tfmcert.runs.unit import context_for, table_for
+from tfmcert.measure.bench import Bench, context_for
+from tfmcert.store.folder import hessians_path, read_run
 from tfmcert.verdict import share_interval
 from tfmcert_suites.studies.markdown import print_header, print_row
 
@@ -17,10 +17,10 @@ def main(folder: Path, products: int = 32, seeds: int = 10) -> None:
     """`folder` is a run with `save_hessians = true`. Each setting's first context is sketched `seeds` times."""
     print_header("setting", "X_sep share", "bound / X_sep", "share error", "X_sep share covered", "A_T share covered")
     rows = []
-    for part in storage.read_run(folder):
+    for part in read_run(folder):
         setting = part.setting
-        hessians = np.load((folder / "hessians" / storage.record_name(setting, 0)).with_suffix(".npy"))
-        corrections = Corrections(context_for(table_for(setting), setting, 0).y)
+        hessians = np.load(hessians_path(folder, setting, 0))
+        corrections = Corrections(context_for(Bench().table(setting), setting, 0).y)
         tangent, a_t, x_sep = np.array([corrections.norms(H) for H in hessians]).T
         truth = np.array([np.mean((x_sep / a_t) ** 2), np.mean((a_t / tangent) ** 2)])
         trials = []

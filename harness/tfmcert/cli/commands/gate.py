@@ -1,0 +1,58 @@
+"""`tfmcert gate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tfmcert.cli import options as o
+from tfmcert.cli.running import gate_folder
+from tfmcert.cli.terminal import note, print_json, print_table, say
+from tfmcert.errors import InputError
+
+JOB, PLACE = o.Job.GATE, 3
+
+
+def gate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of `tfmcert run`.")],
+    baseline: o.Baseline = None,
+    update_baseline: Annotated[
+        bool,
+        typer.Option("--update-baseline", help="Write this run to the baseline file, if it meets its thresholds."),
+    ] = False,
+    summary_only: o.SummaryOnly = False,
+    against: o.Against = None,
+    junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(help="Also append Markdown to this file, such as a job summary.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Fail if a run misses its thresholds or has drifted from its baseline."""
+    from tfmcert.report import gate as formats
+    from tfmcert.store.baselines import write_baseline
+    from tfmcert.store.files import append_text, write_text
+
+    if update_baseline and baseline is None:
+        raise InputError("--update-baseline needs --baseline FILE")
+    if (summary_only or against) and baseline is None:
+        raise InputError("--summary-only and --against say how to compare with a baseline; give --baseline")
+    outcome = gate_folder(folder, None if update_baseline else baseline, summary_only, against)
+    if baseline and baseline.resolve() == folder.resolve() and any(s.baseline == s.records for s in outcome.settings):
+        raise InputError(f"{folder} is its own baseline, so nothing could drift; give an earlier run or a file")
+    if junit:
+        write_text(junit, formats.junit(outcome))
+    if markdown:
+        append_text(markdown, formats.markdown(outcome))
+    if as_json:
+        print_json(formats.as_json(outcome))
+    else:
+        print_table(formats.HEADER, formats.rows(outcome), names=4)
+        say(*formats.explanation(outcome), "", formats.conclusion(outcome))
+    if update_baseline and baseline:
+        if outcome.passed:
+            write_baseline(outcome.records, baseline)
+        note(
+            f"wrote {baseline}" if outcome.passed else f"{baseline} was left alone: a failing run cannot be a baseline"
+        )
+    raise typer.Exit(0 if outcome.passed else o.FAILED)

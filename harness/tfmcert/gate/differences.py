@@ -1,0 +1,83 @@
+"""What differs between a baseline and a run, whether or not any result moved, and what cannot be told."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tfmcert.measure.record import Inputs, Record
+from tfmcert.provenance import UNKNOWN
+
+ASPECTS = ("weights", "code", "dependencies", "data", "features", "options", "platform", "processor", "precision")
+NOT_OPTIONS = ("measurements", "save_hessians", "rows", "queries", "seed", "task")
+"""These cannot move a result that is compared, or they stop the comparison."""
+
+
+@dataclass(frozen=True)
+class Differences:
+    changes: list[str]
+    same: list[str]
+    """The aspects that are known on both sides, and equal."""
+    unknown: list[str]
+
+
+def differences(baseline: list[Record], current: list[Record]) -> Differences:
+    changes: dict[str, str] = {}
+    compared, unknown = set[str](), set[str]()
+    for old, new in zip(baseline, current, strict=False):
+        if old.inputs is None or new.inputs is None:
+            continue
+        doubted = _doubted(old, old.inputs) | _doubted(new, new.inputs)
+        first, second = dict(_facts(old, old.inputs)), dict(_facts(new, new.inputs))
+        unknown |= doubted
+        for aspect, name in first | second:
+            compared.add(aspect)
+            before, after = first.get((aspect, name)), second.get((aspect, name))
+            # What a side did not record is no difference, unless it is known to have had none.
+            if None in (before, after) and (aspect in doubted or aspect == "options"):
+                continue
+            if before != after:
+                absent = "as the package has it" if aspect == "adjustments" else "none"
+                changes[f"{name}: {before or absent} -> {after or absent}"] = aspect
+    moved = set(changes.values())
+    same = [aspect for aspect in ASPECTS if aspect in compared - unknown - moved and aspect != "features"]
+    if "features" in unknown | moved:
+        same = ["labels" if aspect == "data" else aspect for aspect in same]
+    return Differences(list(changes), same, [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved])
+
+
+def _doubted(record: Record, inputs: Inputs) -> set[str]:
+    doubts = {"weights": inputs.weights.kind == "none", "features": _features(inputs) is None}
+    doubts["precision"] = not (record.result and record.result.precision)
+    return {*inputs.unknown, *(aspect for aspect, doubted in doubts.items() if doubted)}
+
+
+def _features(inputs: Inputs) -> str | None:
+    """A table's context is digested whole, in every format."""
+    return "" if "rows" in inputs.options else inputs.features_digest
+
+
+def _facts(record: Record, inputs: Inputs) -> Iterator[tuple[tuple[str, str], str | None]]:
+    """Each by its aspect and its name."""
+    weights, features = inputs.weights, _features(inputs)
+    marks = [
+        f"{kind} {mark[:10]}" for kind, mark in (("sha256", weights.sha256), ("revision", weights.revision)) if mark
+    ]
+    yield ("weights", "weights"), ", ".join([weights.description, *marks])
+    for name, version in inputs.packages.items():
+        yield ("code", f"package {name}"), version.replace(version[:40], version[:12]) if " commit" in name else version
+    yield from ((("dependencies", f"package {name}"), version) for name, version in inputs.dependencies.items())
+    yield ("dependencies", ""), ""
+    yield ("data", "data"), inputs.context_digest[:10]
+    yield ("features", "features"), features and features[:10]
+    yield ("platform", "platform"), inputs.platform
+    yield ("processor", "processor"), None if inputs.processor == UNKNOWN else inputs.processor
+    if record.result and record.result.precision:
+        yield ("precision", "precision"), record.result.precision
+    yield from ((("adjustments", name), how) for name, how in inputs.adjustments.items())
+    options: dict[str, Any] = {"estimator": {}}
+    options |= {name: value for name, value in inputs.options.items() if name not in NOT_OPTIONS}
+    for name, value in options.pop("parameters", {}).items():
+        yield ("options", f"parameter {name}"), value
+    for name, value in options.items():
+        yield ("options", name), value if isinstance(value, str) else json.dumps(value, sort_keys=True)

@@ -1,0 +1,68 @@
+"""What the gate found, and how to say it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tfmcert.gate.differences import Differences, differences
+from tfmcert.measure.checks import Check
+from tfmcert.measure.record import Record
+
+
+@dataclass(frozen=True)
+class SettingOutcome:
+    model: str
+    dataset: str
+    checks: list[Check]
+    records: list[Record] = field(default_factory=list)
+    baseline: list[Record] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} on {self.dataset}"
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if not check.passed]
+
+    @cached_property
+    def differences(self) -> Differences:
+        return differences(self.baseline, self.records)
+
+    @property
+    def weights(self) -> str:
+        return next((record.inputs.weights.description for record in self.records if record.inputs), "not loaded")
+
+    @property
+    def suspects(self) -> list[str]:
+        """What could be behind a failure: all that differs from the baseline, and all that cannot be compared."""
+        found = self.differences
+        lines = [f"differs from the baseline in {change}" for change in found.changes]
+        if found.same and not found.changes:
+            lines.append(f"the {_listed(found.same, 'and')} are the same as the baseline's")
+        if found.unknown:
+            lines.append(f"the records do not show whether these differ: {_listed(found.unknown, 'or')}")
+        return lines
+
+    def explain(self) -> list[str]:
+        """Lines that say which checks failed and by how much, and what differs between the runs."""
+        lines = [f"{self.name} ({self.weights}):"]
+        for check in self.failures:
+            lines += [f"  {check.message}", *(f"    {note}" for note in check.notes)]
+        return lines + [f"  {line}" for line in self.suspects]
+
+
+@dataclass(frozen=True)
+class GateOutcome:
+    settings: list[SettingOutcome]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.settings) and not any(setting.failures for setting in self.settings)
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for setting in self.settings for record in setting.records]
+
+
+def _listed(words: list[str], joint: str) -> str:
+    return f" {joint} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

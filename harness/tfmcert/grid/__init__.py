@@ -1,0 +1,1 @@
+"""What to measure: grid files, and the settings that they expand to."""

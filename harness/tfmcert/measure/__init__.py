@@ -1,0 +1,1 @@
+"""Subjects, the declared measurements and figures, and the one function that measures a setting."""

@@ -1,0 +1,1 @@
+"""One file for each `Measurement`. A new file here is found by itself."""

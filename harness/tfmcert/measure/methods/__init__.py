@@ -1,0 +1,1 @@
+"""The ways to reach a verdict. Each file declares its `Method`s."""

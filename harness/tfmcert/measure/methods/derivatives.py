@@ -1,0 +1,65 @@
+"""The certificates, from the exact Hessian or from a sketch of it."""
+
+from dataclasses import asdict, fields
+from math import isfinite
+from typing import Any
+
+from tfmcert.certification.figures import Figures
+from tfmcert.certification.fingerprint import fingerprint
+from tfmcert.certification.pictures import pictures
+from tfmcert.derivatives.products import to_numpy
+from tfmcert.measure.case import Case
+from tfmcert.measure.declarations import Figure, Method
+from tfmcert.measure.record import Operators, Result
+
+CURVATURE = "per label deviation"
+FLOOR = Figure("floor", "noise floor")
+FIGURES = (
+    Figure("x_sep_share", "X_sep share", error=("x_sep_share_error", "x_sep_share_freedom")),
+    Figure("a_t_share", "A_T share", error=("a_t_share_error", "a_t_share_freedom")),
+    Figure("x_sep", "X_sep", CURVATURE),
+    Figure("x_sep_lower", "X_sep, proven at least", CURVATURE, bound_on="x_sep"),
+    Figure("a_t", "A_T", CURVATURE),
+    Figure("a_t_lower", "A_T, proven at least", CURVATURE, bound_on="a_t"),
+    FLOOR,
+    Figure("x_sep_over_gradient", "X_sep / |tangent gradient|"),
+    Figure("a_t_over_gradient", "A_T / |tangent gradient|"),
+    Figure("tangent_norm", "norm of the tangent Hessian", CURVATURE, shown=False),
+    Figure("x_sep_share_error", "standard error of the X_sep share", averaged="error", shown=False),
+    Figure("a_t_share_error", "standard error of the A_T share", averaged="error", shown=False),
+    Figure("x_sep_share_freedom", "degrees of freedom of the X_sep share's error", averaged="freedom", shown=False),
+    Figure("a_t_share_freedom", "degrees of freedom of the A_T share's error", averaged="freedom", shown=False),
+)
+
+
+def _certify(case: Case) -> Result:
+    found, precision = case.certification, str(case.y.dtype).removeprefix("torch.")
+    result = Result(verdict=found.verdict, reason=found.reason, precision=precision)
+    if found.verdict == "undecided":
+        return result
+    values: dict[str, Any] = _measured(found) | {"products": found.products}
+    values |= {"queries": [_measured(query) for query in found.queries]}
+    values |= {"floors": [float(f"{query.floor:.3g}") for query in found.queries]}
+    if found.hessians is not None:
+        values["pictures"] = [asdict(picture) for picture in pictures(found.hessians[0], to_numpy(case.y))]
+    update = {
+        "engine": found.engine or found.method,
+        "fingerprint": Operators(**asdict(fingerprint(case.g, case.y, found.hessians))) if case.for_gate else None,
+        "hessians": found.hessians if case.setting.save_hessians else None,
+    }
+    return result.model_copy(update=update).adding(values, SKETCH, kept=("floors",))
+
+
+def _measured(figures: Figures) -> dict[str, float]:
+    """Without the estimates that a sketch which stopped early did not make."""
+    values = {field.name: getattr(figures, field.name) for field in fields(Figures)}
+    return {name: value for name, value in values.items() if isfinite(value)}
+
+
+EXACT = Method(name="exact", meaning="The certificates, from the whole Hessian.", figures=FIGURES, run=_certify)
+SKETCH = Method(
+    name="sketch",
+    meaning="Proven bounds on the certificates, and estimates of the shares, from a few Hessian products.",
+    figures=(*FIGURES, Figure("products", "Hessian products per context")),
+    run=_certify,
+)

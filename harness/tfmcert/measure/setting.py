@@ -1,0 +1,186 @@
+"""One model on one table: what to measure there, and what to require of it."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any, Self, TypeVar, cast
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, ValidationInfo, model_validator
+
+from tfmcert.errors import InputError, TfmcertWarning, unknown
+from tfmcert.measure.catalogue import catalogue
+from tfmcert.measure.declarations import Declared, Measurement, Option, SubjectKind, Task
+from tfmcert.measure.options import STORED, Drift, Options, Thresholds, explain, methods_reading
+from tfmcert.models.registry import is_import
+
+T = TypeVar("T")
+
+
+class Terms(Options):
+    """The common options, those that measurements declare, and the requirements."""
+
+    model_config = ConfigDict(extra="allow")
+
+    thresholds: Thresholds = Thresholds()
+    drift: Drift = Drift()
+
+    @classmethod
+    def known_keys(cls) -> Collection[str]:
+        return {*cls.model_fields, *catalogue().options}
+
+    def __getitem__(self, option: Option[T]) -> T:
+        return cast(T, (self.model_extra or {}).get(option.name, option.default))
+
+    @model_validator(mode="after")
+    def _declared_options(self, info: ValidationInfo) -> Self:
+        given = self.model_extra or {}
+        for name in given if info.context != STORED else ():
+            try:
+                kind: TypeAdapter[Any] = TypeAdapter(catalogue().options[name].annotation)
+                given[name] = kind.dump_python(kind.validate_python(given[name]), mode="json")
+            except ValidationError as error:
+                raise ValueError(f"{name}: {explain(error)}") from error
+        return self
+
+
+class Setting(Terms):
+    model: str
+    data: str
+    """A table's name, or a file's path."""
+    target: str | None = None
+    label: str
+    """What the table is called."""
+    variant: str = ""
+    copy_seed: int | None = None
+    """Tells apart the random copies that one grid entry asks for."""
+    swept: str = ""
+    """And the values of a sweep over the estimator's options."""
+    step: str = ""
+    """And the checkpoints of a series."""
+
+    @classmethod
+    def of(cls, **fields: Any) -> "Setting":
+        """With our own errors, and a warning for each field that would change nothing."""
+        try:
+            setting = cls(**fields)
+        except ValidationError as error:
+            raise InputError(explain(error)) from error
+        warn_of_ignored([(setting, fields)])
+        return setting
+
+    @property
+    def dataset(self) -> str:
+        """What records and baselines are matched on, beside the model."""
+        marks = [self.variant, self.swept, self.step, "" if self.copy_seed is None else f"copy {self.copy_seed}"]
+        return f"{self.label} [{', '.join(filter(None, marks))}]" if any(marks) else self.label
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} on {self.dataset}"
+
+    @property
+    def all_weights(self) -> list[str]:
+        further = (self[option] for option in catalogue().options.values() if option.path == "weights")
+        return [self.weights, *filter(None, further)]
+
+    @property
+    def kind(self) -> SubjectKind:
+        """Later declarations come first, so that an entry point's can narrow a built-in one."""
+        return next(kind for kind in reversed(catalogue().kinds.values()) if kind.claims(self))
+
+    @property
+    def wanted(self) -> frozenset[str]:
+        """The measurements that were asked for, and those that the thresholds need."""
+        needed = (self._source(bounds.figure) for _, bounds, _ in self.thresholds.limits())
+        return frozenset(self.measurements) | {m.name for m in needed if m and self.method not in m.automatic}
+
+    @property
+    def planned(self) -> list[Measurement]:
+        """All that will be taken, in order."""
+        wanted, task = self.wanted, self.known_task
+        return [
+            measurement
+            for measurement in catalogue().measurements.values()
+            if measurement.name in wanted
+            or (self.method in measurement.automatic and task in (None, *measurement.tasks))
+        ]
+
+    @property
+    def known_task(self) -> Task | None:
+        """None for an import that does not state it, which only loading can tell."""
+        return self.task or (None if is_import(self.model) else "regression")
+
+    def _source(self, figure: str) -> Measurement | None:
+        """None if the method or the subject gives the figure anyway."""
+        return None if figure in self._figures_of(self._givens) else catalogue().source(figure)
+
+    @property
+    def _givens(self) -> list[Declared]:
+        return [catalogue().methods[self.method], self.kind]
+
+    @property
+    def _needy(self) -> list[SubjectKind | Measurement]:
+        return [self.kind, *(catalogue().measurements[name] for name in sorted(self.wanted))]
+
+    @staticmethod
+    def _figures_of(declarations: Iterable[Declared]) -> set[str]:
+        return {figure.name for declared in declarations for figure in declared.figures}
+
+    def ignores(self, key: str) -> str | None:
+        """Why the grid key has no effect here, if it has none."""
+        if key in self.kind.ignores:
+            return f"{self.model} has no use for it"
+        if key in Options.model_fields and self.method not in (methods := methods_reading(key) or [self.method]):
+            return f"only the method {' or '.join(methods)} reads it"
+        in_use = (option.name for declared in (*self._givens, *self.planned) for option in declared.options)
+        return "nothing that is measured reads it" if key in catalogue().options and key not in in_use else None
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        if info.context == STORED:
+            return self
+        known = catalogue()
+        for option in known.options.values():  # A stored setting says what the defaults were.
+            cast(dict[str, Any], self.model_extra).setdefault(option.name, option.default)
+        for name in set(self.measurements) - known.measurements.keys():
+            raise unknown("measurement", name, known.measurements)
+        for key, bounds, _ in self.thresholds.limits():
+            if bounds.figure not in known.figures:
+                raise unknown(f"figure under {key.partition('.')[0]}", bounds.figure, known.figures)
+            if bounds.figure not in self._figures_of([*self._givens, *self.planned]):
+                task = " on classes" * (self.task == "classification")
+                raise ValueError(f"the method {self.method} does not measure what {key} bounds{task}")
+        for needy in self._needy:
+            if self.method not in needy.methods:
+                raise ValueError(f"{needy.name} needs the method {' or '.join(needy.methods)}")
+            if isinstance(needy, Measurement) and (conflict := needy.conflict(self)):
+                raise ValueError(conflict)
+        if self.known_task:
+            self.require_task(self.known_task)
+        if self.method == "none" and (self.thresholds.verdict or not self.wanted):
+            raise ValueError("the method none gives no verdict; list `measurements` and require only their figures")
+        if self.stop_above is not None and self.method != "sketch":
+            raise ValueError("only a sketch can stop early")
+        if self.save_hessians and self.method != "exact":
+            raise ValueError("only the exact method has Hessians to save")
+        return self
+
+    def require_task(self, task: str) -> None:
+        if task not in catalogue().methods[self.method].tasks:
+            raise InputError(
+                f"{task} needs the method black-box: derivatives in discrete labels would describe a relaxation "
+                "of ours, and not the model"
+            )
+        for needy in self._needy:
+            if task not in needy.tasks:
+                raise InputError(f"{needy.name} is for {' or '.join(needy.tasks)}, not {task}")
+
+
+def warn_of_ignored(given: Iterable[tuple[Setting, Iterable[str]]]) -> None:
+    """From each setting with the keys that the user gave it. A key that any of them reads is in use."""
+    reasons: dict[str, list[str | None]] = {}
+    for setting, keys in given:
+        for key in keys:
+            reasons.setdefault(key, []).append(setting.ignores(key))
+    for key, why in reasons.items():
+        if all(why):
+            warnings.warn(f"{key} is ignored: {why[0]}", TfmcertWarning, stacklevel=3)
