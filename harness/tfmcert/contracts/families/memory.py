@@ -1,0 +1,163 @@
+"""No memory: of earlier fits and calls, of other estimators, or of being copied."""
+
+import copy
+import pickle
+from collections.abc import Iterator
+from typing import Any
+from unittest import SkipTest
+
+import numpy as np
+import pandas as pd
+
+from tfmcert.contracts import forms, tables
+from tfmcert.contracts.contract import Contract, Pair, named
+from tfmcert.contracts.subject import Subject
+from tfmcert.contracts.tables import plain
+from tfmcert.contracts.use import Use
+
+
+def refit(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A fit forgets an earlier one on other values, even if they lay in the very same arrays."""
+    expected = use.usual(X, y, Q)
+    features, labels = 2 * X[::-1] + 1, (3 * y + 9 if y.dtype.kind == "f" else np.sort(y))
+    model = use.fit(features, labels)
+    use.ask(model, Q.copy())
+    features[:], labels[:] = X, y
+    model.fit(features, labels)
+    return use.ask(model, Q), expected
+
+
+def refit_labels(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A fit forgets an earlier one on the same features with other labels."""
+    expected = use.usual(X, y, Q)
+    model = use.fit(X, np.roll(y, 1))
+    use.ask(model, Q)
+    model.fit(X, y)
+    return use.ask(model, Q), expected
+
+
+def refit_shape(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A fit forgets an earlier one with fewer rows and classes, and more columns."""
+    expected = use.usual(X, y, Q)
+    other_X, other_y, other_Q = plain(30, 5, 0 if y.dtype.kind == "f" else 2, seed=1)
+    model = use.fit(other_X, other_y)
+    use.ask(model, other_Q)
+    model.fit(X, y)
+    return use.ask(model, Q), expected
+
+
+def refit_after(use: Use, X: Any, y: Any, Q: Any, earlier: Any) -> Pair:
+    """A fit forgets an earlier one on an awkward table."""
+    expected = use.usual(X, y, Q)
+    model = use.fit(*earlier(X.copy(), y.copy(), Q.copy())[:2])
+    model.fit(X, y)
+    return use.ask(model, Q), expected
+
+
+def earlier_calls(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """An answer does not depend on earlier queries, even in the same array, and is not overwritten by later ones."""
+    expected = use.usual(X, y, Q)
+    model, queries = use.fit(X, y), 3 * Q[::-1]
+    use.ask(model, queries)
+    queries[:] = Q
+    found = use.ask(model, queries)
+    kept = use.predict(model, Q.copy())
+    before = np.array(kept)
+    use.predict(model, 3 * Q[::-1])
+    assert np.array_equal(kept, before), "a later call overwrote the array that an earlier one returned"
+    return np.stack([found, use.ask(model, Q)]), np.stack([expected, expected])
+
+
+def after_an_error(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """Queries that are missing or malformed leave no trace, whether they are refused or not."""
+    expected = use.usual(X, y, Q)
+    model = use.fit(X, y)
+    for odd in (np.full_like(Q, np.nan), Q[:, 1:]):
+        try:
+            use.ask(model, odd)
+        except Exception:
+            continue
+    return use.ask(model, Q), expected
+
+
+def other_estimator(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """Two estimators share nothing."""
+    model = use.fit(X, y)
+    expected = use.ask(model, Q)
+    labels = 3 * y[::-1] + 9 if y.dtype.kind == "f" else y.max() - y
+    if np.array_equal(use.ask(use.fit(X, labels), Q), expected):
+        fewer = use.ask(use.fit(X[1:], labels[1:]), Q)
+        assert np.array_equal(fewer, expected), "a new estimator gave an earlier one's answers on other labels"
+    return use.ask(model, Q), expected
+
+
+def copied(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A deep copy of a fitted estimator gives its answers, and so does the original afterwards."""
+    model = use.fit(X, y)
+    expected = use.ask(model, Q)
+    return np.stack([use.ask(copy.deepcopy(model), Q), use.ask(model, Q)]), np.stack([expected, expected])
+
+
+def pickled(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A fitted estimator gives the same answers after a round trip through pickle."""
+    try:
+        pickle.dumps(use.make())
+    except (pickle.PicklingError, AttributeError) as error:
+        raise SkipTest(f"its class or an argument cannot be imported by name ({error})") from error
+    model = use.fit(X, y)
+    expected = use.ask(model, Q)
+    return use.ask(pickle.loads(pickle.dumps(model)), Q), expected
+
+
+def copied_unfitted(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A copy of an unfitted estimator is unfitted, and then fits as the original would."""
+    expected = use.usual(X, y, Q)
+    original = use.make()
+    model = copy.deepcopy(original)
+    gained = sorted(
+        name for name in set(getattr(model, "__dict__", ())) - set(getattr(original, "__dict__", ())) if name[-1] == "_"
+    )
+    assert not gained, f"the copy looks fitted: it has {', '.join(gained)}"
+    model.fit(X, y)
+    return use.ask(model, Q), expected
+
+
+def untouched(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """The caller's features, labels and queries are left as they were."""
+    before = copy.deepcopy((X, y, Q))
+    found = use.answer(X, y, Q)
+    for name, now, then in zip(("features", "labels", "queries"), (X, y, Q), before, strict=True):
+        assert np.shape(now) == np.shape(then), f"the caller's {name} were reshaped"
+        assert pd.DataFrame(now).equals(pd.DataFrame(then)), f"the caller's {name} were changed"
+    return found, found
+
+
+def own_copy(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """What the caller does to the arrays after the fit does not reach the estimator."""
+    expected = use.usual(X, y, Q)
+    model = use.fit(X, y)
+    X[:], y[:] = X[::-1].copy(), np.roll(y, 1)
+    return use.ask(model, Q), expected
+
+
+def contracts(subject: Subject) -> Iterator[Contract]:
+    reloading = (refit, other_estimator, copied, copied_unfitted)
+    for relation in (*reloading, refit_labels, earlier_calls, after_an_error):
+        yield Contract(named("memory", relation.__name__.replace("_", "-")), relation, reloads=relation in reloading)
+    yield Contract("memory/refit-shape", refit_shape, needs=frozenset({"unusual"}))
+    for table in (tables.nearly_empty, tables.mixed, tables.constant_labels, tables.named_classes):
+        yield Contract(named("memory/refit-after", table), refit_after, arguments={"earlier": table})
+    yield Contract("memory/pickled/plain", pickled, reader=subject.full_reader, reloads=True)
+    yield Contract("memory/pickled/missing", pickled, (tables.missing,))
+    yield Contract("memory/pickled/mixed", pickled, (tables.mixed,))
+    yield Contract("memory/untouched/plain", untouched)
+    for steps in (
+        (tables.outliers,),
+        (tables.missing, tables.nearly_empty),
+        (tables.missing_in_queries,),
+        (forms.features_as("float32"),),
+        (forms.frame, forms.series),
+        (tables.missing, tables.mixed, tables.missing_words),
+    ):
+        yield Contract(named("memory/untouched", steps[-1]), untouched, steps)
+    yield Contract("memory/own-copy", own_copy, promise="own-copy")

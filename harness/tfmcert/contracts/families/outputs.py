@@ -1,0 +1,136 @@
+"""Well-formed outputs: each output method agrees with the others, and what one member learns is not lost."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import SkipTest
+
+import numpy as np
+from sklearn.utils import estimator_checks
+
+from tfmcert.contracts import tables
+from tfmcert.contracts.contract import Contract, Pair, Variant, named
+from tfmcert.contracts.profile import variants
+from tfmcert.contracts.readers import predicted_classes
+from tfmcert.contracts.subject import Subject, predict_parameters
+from tfmcert.contracts.use import Use
+
+SCIKIT_LEARN = (
+    "check_estimators_unfitted",
+    "check_get_params_invariance",
+    "check_n_features_in_after_fitting",
+)
+SKILL = 0.25
+"""The loss of skill that counts. Members and class names may differ a little, and a misplaced class loses far more."""
+
+
+def likeliest_class(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """`predict` names a class of the context: that of the highest probability, or else of the highest score."""
+    model, classes, Q = use.fit(X, y), np.unique(y), np.concatenate([Q, X[:13]])
+    predicted = np.asarray(use.predict(model, Q))
+    assert predicted.shape == (len(Q),), f"{len(Q)} queries got predictions of shape {predicted.shape}"
+    assert set(predicted.tolist()) <= set(classes.tolist()), f"it predicts {set(predicted.tolist())} among {classes}"
+    listed = np.asarray(getattr(model, "classes_", classes)).tolist()
+    assert sorted(listed) == classes.tolist(), f"classes_ is {listed}, and the labels are {classes}"
+    found = use.ask(model, Q)
+    if found.ndim == 1:
+        return 0.0, 0.0
+    if hasattr(model, "decision_function"):  # Platt's probabilities may disagree with the scores near a border.
+        scores = np.reshape(model.decision_function(Q), (len(Q), -1))
+        best = scores.argmax(axis=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(int)
+        if (
+            np.mean(np.take(listed, best) == predicted) > 0.9
+            and np.mean(classes[found.argmax(axis=1)] == predicted) > 0.7
+        ):
+            return found, found
+    return found[np.arange(len(Q)), np.searchsorted(classes, predicted)], found.max(axis=1)
+
+
+def log_probabilities(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """`predict_log_proba` is the logarithm of `predict_proba`."""
+    model = use.fit(X, y)
+    return np.exp(model.predict_log_proba(Q)), model.predict_proba(Q)
+
+
+def deviation(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """Asking for the standard deviation changes no prediction, and gives no negative one."""
+    model = use.fit(X, y)
+    mean, spread = model.predict(Q, return_std=True)
+    return [mean, spread], [use.ask(model, Q), np.abs(spread)]
+
+
+def levels_apart(use: Use, X: Any, y: Any, Q: Any, quantiles: Callable[..., Any]) -> Pair:
+    """Quantiles ascend, and one level's is the same whichever others are asked for, and in whatever order."""
+    model, levels = use.fit(X, y), [0.001, 0.05, 0.25, 0.5, 0.75, 0.95, 0.999]
+    together = quantiles(model, Q, levels)
+    assert together.shape == (len(Q), 7), f"7 levels got quantiles of shape {together.shape}"
+    found = [together, quantiles(model, Q, [0.75, 0.05]), quantiles(model, Q, [0.5])]
+    return np.hstack(found), np.hstack([np.sort(together), together[:, [4, 1]], together[:, [3]]])
+
+
+def mean_among_quantiles(use: Use, X: Any, y: Any, Q: Any, quantiles: Callable[..., Any]) -> Pair:
+    """The prediction lies between the quantiles at 0.1% and 99.9%, when the labels are far from standardized."""
+    model = use.fit(X, y + 64)
+    found, (low, high) = use.ask(model, Q), np.sort(quantiles(model, Q, [0.001, 0.999])).T
+    return found, np.clip(found, low, high)
+
+
+def skill(answers: Any, truth: Any) -> float:
+    """The mean probability of the true class, or the share of the labels' variance that is explained."""
+    if answers.ndim == 2:
+        return float(answers[np.arange(len(truth)), truth].mean())
+    return max(0.0, float(1 - np.mean((answers - truth) ** 2) / truth.var()))
+
+
+def still_learns(use: Use, X: Any, y: Any, Q: Any, rotate: int = 0) -> Pair:
+    """What the plainest setting learns of a table that gives its labels away, this one learns too."""
+    angle = 2 * np.pi * y / (y.max() + 1) if y.dtype.kind == "i" else (y - y.min()) / np.ptp(y)
+    X = X / 20 + 2 + np.cos(angle[:, None] + np.pi / 2 * np.arange(X.shape[1]))
+    held = np.arange(len(X)) % 4 == 0
+    renamed = (y + rotate) % (y.max() + 1) if rotate else y
+    if len(np.unique(y[~held])) < len(np.unique(y)) and y.dtype.kind == "i":
+        raise SkipTest("a class has too few rows")
+    expected = skill(use.usual(X[~held], y[~held], X[held]), y[held])
+    return min(skill(use.answer(X[~held], renamed[~held], X[held]), renamed[held]), expected), expected
+
+
+def scikit_learn(use: Use, X: Any, y: Any, Q: Any, check: str) -> Pair:
+    """scikit-learn's own check passes."""
+    if not hasattr(estimator_checks, check):
+        raise SkipTest(f"this scikit-learn has no {check}")
+    model = use.make()
+    getattr(estimator_checks, check)(type(model).__name__, model)
+    return 0.0, 0.0
+
+
+def contracts(subject: Subject) -> Iterator[Contract]:
+    estimator, profile = subject.estimator, subject.profile
+    if subject.task == "classification":
+        yield Contract("outputs/likeliest-class/plain", likeliest_class)
+        for table in (tables.named_classes, tables.gapped_classes, tables.two_classes):
+            reader = _no_scores if subject.reader is predicted_classes else None
+            yield Contract(named("outputs/likeliest-class", table), likeliest_class, (table,), reader=reader)
+        if hasattr(estimator, "predict_log_proba"):
+            yield Contract("outputs/log-probabilities", log_probabilities)
+        if subject.reader is not predicted_classes:
+            yield Contract(
+                "outputs/learns/renamed",
+                still_learns,
+                arguments={"rotate": 1},
+                needs=frozenset({"unusual"}),
+                floor=SKILL,
+            )
+    elif "return_std" in predict_parameters(estimator):
+        yield Contract("outputs/deviation", deviation)
+    if profile.quantiles:
+        yield Contract("outputs/quantile-levels", levels_apart, arguments={"quantiles": profile.quantiles})
+        yield Contract("outputs/mean-among-quantiles", mean_among_quantiles, arguments={"quantiles": profile.quantiles})
+    if profile.plainest:
+        ensemble = variants(profile.options).get("ensemble", Variant())
+        yield Contract("outputs/learns/ensemble", still_learns, variant=ensemble, usual=profile.plainest, floor=SKILL)
+    for check in SCIKIT_LEARN:
+        name = named("outputs/scikit-learn", check.removeprefix("check_").replace("_", "-"))
+        yield Contract(name, scikit_learn, arguments={"check": check}, promise="scikit-learn")
+
+
+def _no_scores(model: Any, Q: Any, **call: Any) -> Any:
+    return np.zeros(len(Q))

@@ -1,0 +1,187 @@
+"""Runs one contract, measures its tolerance, and gives its status."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+from unittest import SkipTest
+
+import numpy as np
+
+from tfmcert.contracts import forms, tables
+from tfmcert.contracts.ambient import isolated
+from tfmcert.contracts.baseline import digest
+from tfmcert.contracts.contract import Contract, Data, Outcome, Pair, Status, Step, Variant
+from tfmcert.contracts.families.tables import well_formed
+from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, lacks_option, place, raiser
+from tfmcert.contracts.subject import Subject
+from tfmcert.contracts.use import Use
+from tfmcert.errors import summary
+
+MARGIN = 10
+"""The tolerance is this many times what one rounding of the inputs does to the outputs."""
+ROUNDINGS = 3
+WIDEST = 0.1
+"""A gap that only a wider tolerance would excuse is not called agreement."""
+PROBES = {
+    "frames": forms.frame,
+    "series": forms.series,
+    "missing": tables.missing_in_every_row,
+    "names": tables.named_classes,
+}
+"""An estimator that manages the plainest input of one of these kinds has shown that it takes the kind."""
+
+
+@dataclass(frozen=True)
+class Judge:
+    subject: Subject
+    keeps_outputs: bool = False
+    """Whether to measure, for a baseline, how far rounding moves the outputs of contracts that hold as well."""
+
+    def __call__(self, contract: Contract, roundings: int = ROUNDINGS) -> Outcome:
+        if contract.promise and contract.promise not in self.subject.profile.promises:
+            return Outcome(contract.name, "skipped", detail=f"it does not promise {contract.promise}")
+        try:
+            found, expected = self._run(contract)
+        except SkipTest as reason:
+            return Outcome(contract.name, "skipped", detail=str(reason))
+        except Exception as error:
+            return self._failed(contract, error)
+        if found.shape != expected.shape:
+            return Outcome(contract.name, "broken", detail=f"the shape is {found.shape}, not {expected.shape}")
+        finite = np.isfinite(found) & np.isfinite(expected)
+        gap = float(np.abs(found[finite] - expected[finite]).max(initial=0.0))
+        if not finite.all():
+            alike = np.array_equal(np.isfinite(found), np.isfinite(expected)) and gap <= contract.floor
+            if (alike or contract.relation is well_formed) and (kind := self._not_taken(contract)):
+                return Outcome(contract.name, "skipped", detail=f"it does not take {INPUTS[kind]}")
+            return Outcome(contract.name, "broken", detail=f"{(~finite).sum()} of {finite.size} outputs are not finite")
+        return self._compared(contract, found, expected, gap, roundings)
+
+    def size(self, contract: Contract) -> dict[str, int]:
+        """The arguments of the contract's plain table."""
+        size = {"classes": self._classes, **contract.variant.size}
+        return {name: value for name, value in size.items() if name != "classes" or self._classes}
+
+    def unit(self, contract: Contract) -> float:
+        """The deviation of the contract's labels, or 1 for probabilities and for labels that do not vary."""
+        if self._classes:
+            return 1.0
+        return float(np.nanstd(np.asarray(self._table(contract)[1], dtype=float))) or 1.0
+
+    def _compared(self, contract: Contract, found: Any, expected: Any, gap: float, roundings: int) -> Outcome:
+        tolerance = floor = max(contract.floor, contract.variant.floor)
+        # Measuring costs fits, and a gap under the floor needs none.
+        for rounding in range(1, roundings + 1):
+            if gap > tolerance and contract.rounding != "none":
+                tolerance = max(tolerance, MARGIN * self._noise(contract, expected, rounding))
+        if gap > floor and gap <= tolerance and gap > WIDEST:
+            detail = f"one rounding of the inputs moves its outputs by {tolerance / MARGIN:.2g}, too far to judge"
+            return Outcome(contract.name, "skipped", gap, tolerance, detail)
+        status: Status = "holds" if gap <= tolerance else "broken"
+        detail = "" if status == "holds" else f"the gap is {gap:.2g}, and rounding explains {tolerance:.2g}"
+        outcome = Outcome(contract.name, status, gap, tolerance, detail)
+        if not self.keeps_outputs:
+            return outcome
+        leeway = max(tolerance, gap, MARGIN * self._noise_of_table(contract))
+        return replace(outcome, outputs=digest(found), leeway=leeway)
+
+    def _noise(self, contract: Contract, expected: Any, rounding: int) -> float:
+        """Only the expected side counts: the noise of a faulty side would excuse its own fault."""
+        with suppress(Exception):  # A repeat that fails excuses nothing.
+            return float(np.nan_to_num(np.abs(self._run(contract, rounding)[1] - expected).max(), posinf=0.0))
+        return 0.0
+
+    def _noise_of_table(self, contract: Contract) -> float:
+        """The noise of the usual answer on the contract's table, which many contracts share."""
+        usual = replace(contract, relation=_usual, arguments={}, rounding="features", reloads=False)
+        with suppress(Exception):  # Some contracts are about tables that are refused.
+            return self._noise(usual, self._run(usual)[1], 1)
+        return 0.0
+
+    def _run(self, contract: Contract, rounding: int = 0) -> Pair:
+        """Both sides, in the contract's unit."""
+        reader = contract.reader or self.subject.reader
+        use = Use(self.subject, contract.variant, contract.usual or contract.variant, reader, self._answers)
+        arguments = {name: v.change if isinstance(v, Step) else v for name, v in contract.arguments.items()}
+        keep_weights = nullcontext if contract.reloads else self.subject.profile.keep_weights
+        with isolated(), keep_weights(self.subject.estimator):
+            sides = contract.relation(use, *self._table(contract, rounding), **arguments)
+            found, expected = (np.asarray(side, dtype=float) / self.unit(contract) for side in sides)
+            # An output of thousands of deviations, from an extrapolation, is compared by its leading digits.
+            return 1000 * np.arcsinh(found / 1000), 1000 * np.arcsinh(expected / 1000)
+
+    def _table(self, contract: Contract, rounding: int = 0) -> Data:
+        X, y, Q = tables.plain(**self.size(contract))
+        if rounding:
+            move = _one_rounding(rounding)
+            if not contract.variant.hashes:
+                X, Q = move(X), move(Q)
+            if not self._classes and (contract.variant.hashes or contract.rounding == "all"):
+                y = move(y)
+        for step in contract.table:
+            X, y, Q = step.change(X, y, Q)
+        return X, y, Q
+
+    def _failed(self, contract: Contract, error: Exception) -> Outcome:
+        needs = contract.all_needs
+        own = isinstance(error, AssertionError) and innermost(error).tb_frame.f_code is contract.relation.__code__
+        if own:
+            return Outcome(contract.name, "broken", detail=str(error))
+        if contract.variant != Variant() and lacks_option(error):
+            return Outcome(contract.name, "skipped", detail=f"this release lacks the option ({summary(error)})")
+        # A package may rule out a combination of its options, but what another library raises under them is a crash.
+        rules_out = bool(contract.variant.options) and raiser(error) in self.subject.packages - {"sklearn"}
+        if (rules_out or needs - set(self.subject.profile.accepts)) and is_deliberate(error, needs):
+            return Outcome(contract.name, "refused", detail=summary(error))
+        if kind := self._not_taken(contract):
+            status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"
+            return Outcome(contract.name, status, detail=f"it does not take {INPUTS[kind]} ({summary(error)})")
+        return Outcome(contract.name, "broken", detail=f"{summary(error)}, in {place(error)}", crashed=True)
+
+    def _not_taken(self, contract: Contract) -> str | None:
+        """A kind of input in the contract that the estimator neither declares nor has shown that it takes."""
+        for kind in sorted(contract.all_needs - STRICT - set(self.subject.profile.accepts)):
+            if kind not in PROBES or not self._manages(Contract(kind, well_formed, (PROBES[kind],))):
+                return kind
+        return None
+
+    def _manages(self, contract: Contract) -> bool:
+        with suppress(Exception):
+            return bool(np.isfinite(self._run(contract)[0]).all())
+        return False
+
+    @cached_property
+    def _answers(self) -> dict[bytes, Any]:
+        return {}
+
+    @cached_property
+    def _classes(self) -> int:
+        """Three, or two for a classifier that refuses more. Zero for a regressor."""
+        if self.subject.task == "regression":
+            return 0
+        try:
+            with isolated():
+                Use(self.subject, Variant(), Variant(), self.subject.reader, self._answers).usual(
+                    *tables.plain(classes=3)
+                )
+        except Exception as error:
+            return 2 if is_deliberate(error, frozenset()) else 3
+        return 3
+
+
+def _usual(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    answer = use.usual(X, y, Q)
+    return answer, answer
+
+
+def _one_rounding(seed: int) -> Callable[[Any], Any]:
+    """Moves each value to one of its two neighbours in float32."""
+    draw = np.random.RandomState(seed)
+
+    def move(values: Any) -> Any:
+        towards = draw.choice(np.array([-np.inf, np.inf], dtype=np.float32), values.shape)
+        return np.nextafter(values.astype(np.float32), towards).astype(float)
+
+    return move

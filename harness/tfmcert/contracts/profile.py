@@ -1,0 +1,85 @@
+"""What an estimator declares about itself, beyond what binds every estimator."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tfmcert.contracts.contract import Contract, Variant
+from tfmcert.contracts.refusals import INPUTS
+from tfmcert.errors import InputError, unknown
+
+PROMISES = (
+    "label-shift",
+    "label-scale",
+    "feature-shift",
+    "feature-scale",
+    "context-order",
+    "column-order",
+    "class-order",
+    "idle-columns",
+    "constant-labels",
+    "half-precision",
+    "own-copy",
+    "scikit-learn",
+)
+Variants = Mapping[str, Variant | Mapping[str, Any]]
+"""By name. A plain mapping stands for the constructor's options."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Give one to `check_contracts`, or set it, or a dict of its fields, as the estimator's `tfmcert_profile`."""
+
+    promises: Collection[str] | Variants = ()
+    """The equivariances that it keeps; as a mapping, each with the options under which it does."""
+    accepts: Collection[str] = ()
+    """The kinds of input that it takes. To refuse one of these is broken."""
+    routes: Variants = field(default_factory=dict)
+    """Options that must not change the predictions, such as a cache."""
+    options: Variants = field(default_factory=dict)
+    """Options that may change them. Each must give well-formed outputs, which a baseline keeps."""
+    presets: Variants = field(default_factory=dict)
+    """Options that select other code throughout, and so are crossed with the main contracts of each family."""
+    sizes: Variants = field(default_factory=dict)
+    """Tables just past each size at which the code path changes, by `Variant.size`."""
+    steady: Variant = field(default_factory=Variant)
+    """Few members and a fixed precision. Its options replace only those left at the constructor's default."""
+    plainest: Variant | None = None
+    """One member that shuffles nothing. The ensemble must learn what this learns."""
+    many_queries: int = 10_500
+    reader: Callable[..., Any] | None = None
+    """`reader(model, Q, **call)`, if the main output is not that of `predict` or `predict_proba`."""
+    quantiles: Callable[..., Any] | None = None
+    """`quantiles(model, Q, levels)`, of shape (queries, levels)."""
+    arguments: Callable[[Any], dict[str, Any]] | None = None
+    """The constructor's arguments of an estimator. With them it is built afresh and not copied."""
+    keep_weights: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    """Given the estimator, a context in which its like do not load their weights again in every fit."""
+    contracts: Sequence[Contract] = ()
+    """Contracts of the package's own, such as one for its way of saving."""
+
+    def __post_init__(self) -> None:
+        for kind, declared, offered in (("promise", self.promises, PROMISES), ("kind of input", self.accepts, INPUTS)):
+            for name in [declared] if isinstance(declared, str) else declared:
+                if name not in offered:
+                    raise unknown(kind, str(name), offered)
+
+    def promised(self, promise: str) -> Variant:
+        """The variant under which a promise is kept."""
+        return variants(self.promises).get(promise, Variant()) if isinstance(self.promises, Mapping) else Variant()
+
+
+def variants(declared: Variants) -> dict[str, Variant]:
+    return {name: value if isinstance(value, Variant) else Variant(value) for name, value in declared.items()}
+
+
+def as_profile(declared: Any) -> Profile:
+    if isinstance(declared, Profile):
+        return declared
+    if not isinstance(declared, Mapping):
+        raise InputError(f"a profile is a tfmcert.Profile or a dict of its fields, not a {type(declared).__name__}")
+    names = [entry.name for entry in fields(Profile)]
+    for name in declared.keys() - set(names):
+        raise unknown("field of a profile", str(name), names)
+    return Profile(**declared)

@@ -1,0 +1,73 @@
+"""Tells an error that a user could act on from a crash in the estimator's insides."""
+
+import dis
+import re
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+INPUTS = {
+    "unusual": "finite numbers of an unusual dtype, size or pattern",
+    "featureless": "a table in which no column varies",
+    "classes": "more than ten classes",
+    "tiny": "one or two rows, or a single class",
+    "frames": "data frames",
+    "series": "labels in a series",
+    "lists": "lists",
+    "objects": "numbers of dtype object",
+    "extension": "pandas' nullable and Arrow dtypes",
+    "mixing": "a data frame in one call and an array in another",
+    "reordered": "queries whose columns are in another order",
+    "missing": "missing cells",
+    "markers": "None and pandas.NA for a missing cell",
+    "text": "text and categories",
+    "dates": "dates",
+    "names": "classes named by text",
+    "column": "labels in a column",
+    "invalid": "cells beyond float32, and missing labels",
+    "settings": "other global settings",
+}
+"""What an estimator may refuse."""
+STRICT = frozenset({"unusual", "featureless", "classes"})
+"""These it may refuse only on purpose."""
+
+_ARRAY_LIBRARIES = {"numpy", "pandas", "scipy", "torch"}
+_ABOUT_A_SHAPE = re.compile(r"\b0 (feature|sample)|X has \d+ features|inconsistent numbers|Expected 2D")
+_ABOUT_A_CELL = re.compile(r"contains? (NaN|infinity|infs)")
+_NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for")
+
+
+def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
+    """Whether someone raised it with a message, about the input that was really given."""
+    last = innermost(error)
+    code = last.tb_frame.f_code
+    raised = code.co_filename.endswith(".pyx") or dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    message = str(error)
+    # No table here is misshapen, and only some have a cell that is not finite: such a complaint is about another.
+    finite = not needs & {"missing", "invalid"}
+    misplaced = _ABOUT_A_SHAPE.search(message) or (finite and _ABOUT_A_CELL.search(message))
+    explains = isinstance(error, ValueError | TypeError | AssertionError | RuntimeError) and bool(message)
+    return raised and explains and raiser(error) not in _ARRAY_LIBRARIES and not misplaced
+
+
+def raiser(error: BaseException) -> str:
+    """The top-level package in which it was raised."""
+    return innermost(error).tb_frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def lacks_option(error: Exception) -> bool:
+    """Whether the error says that this release has no such option."""
+    return bool(_NO_SUCH_OPTION.search(str(error)))
+
+
+def innermost(error: BaseException) -> TracebackType:
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next is not None:
+        last = last.tb_next
+    return last
+
+
+def place(error: BaseException) -> str:
+    frame = traceback.extract_tb(innermost(error))[-1]
+    return f"{frame.name} ({Path(frame.filename).name}, line {frame.lineno})"

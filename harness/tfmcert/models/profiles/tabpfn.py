@@ -1,0 +1,202 @@
+"""TabPFN's routes, presets and sizes, from the source of tabpfn 9.2."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from tfmcert.contracts import tables
+from tfmcert.contracts.contract import Contract, Task, Variant
+from tfmcert.contracts.families.queries import alone, reordered
+from tfmcert.contracts.families.tables import repeatable
+from tfmcert.contracts.profile import PROMISES, Profile
+from tfmcert.contracts.readers import quantiles_by_keyword
+from tfmcert.contracts.refusals import INPUTS
+from tfmcert.models.profiles import tabpfn_outputs as outputs
+from tfmcert.models.tabpfn_presets import RELEASED_PRESETS
+
+# One ensemble runs a whole group, a member for each, so that few fits reach every transform.
+TRANSFORMS = {
+    "uniform": ("quantile_uni", "quantile_uni_coarse", "quantile_uni_fine"),
+    "normal": ("quantile_norm", "quantile_norm_coarse", "quantile_norm_fine"),
+    "extrapolating": ("quantile_uni_extrapolate",),
+    "scalers": ("squashing_scaler_default", "squashing_scaler_max10", "robust"),
+    "power": ("power", "safepower", "safepower_box"),
+    "kernel": ("kdi", "kdi_uni"),
+}
+IN_TORCH = ("uniform", "extrapolating", "scalers")
+ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_common_categories_shuffled")
+LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
+WORDS = (tables.missing, tables.discrete, tables.mixed, tables.missing_words)
+QUANTIZED = 0.05
+"""By default the cache is held in 8 bits."""
+
+
+def configured(members: int = 2, options: dict[str, Any] | None = None, **config: Any) -> dict[str, Any]:
+    return {"n_estimators": members, "inference_config": config, **(options or {})}
+
+
+def transformed(names: tuple[str, ...], **config: Any) -> dict[str, Any]:
+    members = [dict(name=name, categorical_name="numeric") for name in names]
+    return configured(len(names), PREPROCESS_TRANSFORMS=members, **config)
+
+
+def profile(task: Task) -> Profile:
+    presets = {name: Variant(configured(**RELEASED_PRESETS[name])) for name in ("v2.6", "v3")}
+    released, usual = presets["v3"].options, dict(fit_mode="fit_preprocessors")
+    exact = dict(fit_mode="fit_with_cache", kv_cache_precision="auto")
+    # Untransformed values hash alike on every processor.
+    hashed = transformed(
+        ("none", "none"), FINGERPRINT_FEATURE=True, ENABLE_GPU_PREPROCESSING=False, POLYNOMIAL_FEATURES="no"
+    )
+    fingerprint = Variant(hashed, hashes=True, table=(tables.duplicates,))
+    subsampled = configured(4, SUBSAMPLE_SAMPLES=24, REGRESSION_Y_PREPROCESS_TRANSFORMS=("safepower",))
+
+    def route(options: dict[str, Any], under: Variant = Variant(), **rest: Any) -> Variant:  # noqa: B008
+        like = replace(under, options={**under.options, **usual})
+        return replace(under, options={**under.options, **usual, **options}, like=like, **rest)
+
+    routes = {
+        "cache": route(dict(fit_mode="fit_with_cache"), floor=QUANTIZED),
+        "exact-cache": route(exact, table=WORDS),
+        "low-memory": route(dict(fit_mode="low_memory")),
+        "memory-saving": route(dict(memory_saving_mode=True)),
+        "double": route(dict(inference_precision=torch.float64), floor=QUANTIZED),
+        "released-cache": route(exact, Variant(released), table=(tables.missing, tables.discrete, tables.far_queries)),
+        "released-low-memory": route(dict(fit_mode="low_memory"), Variant(released), table=WORDS),
+        "subsampled-low-memory": route(dict(fit_mode="low_memory"), Variant(subsampled)),
+        "subsampled-cache": route(exact, Variant(subsampled), table=(tables.missing,)),
+        "fingerprint-cache": route(exact, fingerprint),
+    }
+    own = [
+        Contract("memory/saved/plain", outputs.saved, WORDS, variant=Variant(released), reloads=True),
+        Contract("memory/saved/cache", outputs.saved, variant=routes["cache"]),
+        Contract("queries/alone/fingerprint", alone, fingerprint.table, variant=fingerprint),
+        Contract("queries/reordered/fingerprint", reordered, fingerprint.table, variant=fingerprint),
+        Contract("memory/global-seed/subsampled", repeatable, variant=Variant(subsampled), rounding="none"),
+        Contract("outputs/embeddings", outputs.embeddings, floor=1e-3),
+        Contract(
+            "routes/query-chunks",
+            outputs.in_chunks,
+            (),
+            dict(setting="max_batched_test_rows", value=3),
+            routes["exact-cache"],
+        ),
+        Contract("routes/member-by-member", outputs.in_chunks, (), dict(setting="max_batched_estimator_rows", value=0)),
+    ]
+    options = _options() | {"fingerprint": fingerprint, "subsampled-rows": Variant(subsampled)}
+    # Past 100 rows a column of few values is taken for categories, and past 500 columns each member sees a part.
+    sizes = {
+        "inferred-categories": Variant(released, table=(tables.discrete, tables.missing), size=dict(rows=110)),
+        "long": Variant(size=dict(rows=1030)),
+        "wide": Variant(released, size=dict(rows=16, columns=510)),
+    }
+    if task == "regression":
+        options |= _label_options()
+        own += _distributions(released)
+    else:
+        options |= {
+            "balanced": dict(balance_probabilities=True),
+            "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
+            "many-classes": Variant(size=dict(rows=80, classes=12)),
+        }
+        sizes["ten-classes"] = Variant(size=dict(rows=60, classes=10))
+        own += [
+            Contract("outputs/logits", outputs.logits, variant=Variant(dict(n_estimators=1, softmax_temperature=0.5)))
+        ]
+    batched = {"method": "predict_batched" if task == "regression" else "predict_proba_batched"}
+    own += [Contract("routes/several-tables", outputs.several_tables, (), batched, Variant(released))]
+    promises: dict[str, Any] = {promise: {} for promise in PROMISES if promise not in ("column-order", "class-order")}
+    return Profile(
+        promises=promises,
+        accepts=INPUTS.keys() - {"featureless", "classes", "invalid", "reordered", "tiny", "dates"},
+        routes=routes,
+        options=options,
+        presets=presets,
+        sizes=sizes,
+        # "auto" precision is bfloat16 on some processors, and one rounding redraws a row's fingerprint.
+        steady=Variant(
+            configured(FINGERPRINT_FEATURE=False)
+            | dict(inference_precision=torch.float32, ignore_pretraining_limits=True)
+        ),
+        plainest=Variant(configured(1, CLASS_SHIFT_METHOD=None)),
+        many_queries=4200,
+        quantiles=partial(quantiles_by_keyword, keyword="quantiles", output_type="quantiles")
+        if task == "regression"
+        else None,
+        keep_weights=lambda _: mock.patch.dict(os.environ, TABPFN_MODEL_CACHE_SIZE="2"),
+        contracts=own,
+    )
+
+
+def _options() -> dict[str, Any]:
+    def encoded(**member: Any) -> list[dict[str, Any]]:
+        return [dict(name="none", categorical_name=name, **member) for name in ENCODINGS]
+
+    svd = [
+        dict(name="none", categorical_name="numeric", global_transformer_name=name)
+        for name in ("svd", "svd_quarter_components")
+    ]
+    narrow = [dict(name="quantile_uni", categorical_name="ordinal", max_features_per_estimator=3)]
+    tuning = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
+    return {
+        "ensemble": dict(n_estimators=8),
+        **{
+            f"transform-{group}": transformed(names, ENABLE_GPU_PREPROCESSING=False)
+            for group, names in TRANSFORMS.items()
+        },
+        **{
+            f"transform-{group}-in-torch": transformed(TRANSFORMS[group], ENABLE_GPU_PREPROCESSING=True)
+            for group in IN_TORCH
+        },
+        "encodings": Variant(configured(len(ENCODINGS), PREPROCESS_TRANSFORMS=encoded()), table=WORDS),
+        "svd": configured(PREPROCESS_TRANSFORMS=svd, ENABLE_GPU_PREPROCESSING=False),
+        "products": configured(POLYNOMIAL_FEATURES="all"),
+        "outliers": configured(OUTLIER_REMOVAL_STD=1.0),
+        "columns-rotated": configured(FEATURE_SHIFT_METHOD="rotate"),
+        **{
+            f"columns-{method}": Variant(
+                configured(3, PREPROCESS_TRANSFORMS=narrow, FEATURE_SUBSAMPLING_METHOD=method), table=WORDS
+            )
+            for method in ("balanced", "random")
+        },
+        "subsampled-share": configured(3, SUBSAMPLE_SAMPLES=0.5),
+        "declared-categories": dict(
+            categorical_features_indices=[3], **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])
+        ),
+        "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
+        "dates": Variant(configured(TRANSFORM_DATES=True), table=(tables.dates,)),
+        "temperature": dict(softmax_temperature=0.5),
+        "tuned-temperature": dict(tuning_config=tuning),
+        "averaged-logits": dict(average_before_softmax=True),
+        "v3.5": configured(**RELEASED_PRESETS["v3.5"]),
+    }
+
+
+def _label_options() -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name in LABEL_TRANSFORMS:
+        options[f"labels-{name}"] = configured(REGRESSION_Y_PREPROCESS_TRANSFORMS=(None, name))
+        # A member's subsample may lack the outliers, so that its transform is fitted far from the labels' range.
+        part = configured(4, REGRESSION_Y_PREPROCESS_TRANSFORMS=(name,), SUBSAMPLE_SAMPLES=12)
+        options[f"labels-{name}-subsampled"] = Variant(part, table=(tables.outlying_labels,))
+    return options
+
+
+def _distributions(released: Any) -> list[Contract]:
+    # A low temperature gives a small network the thin tails of a large one.
+    cases = {
+        "plain": (released, ()),
+        "sharp": (dict(released, softmax_temperature=0.1), ()),
+        "outlying-labels": (released, (tables.outlying_labels,)),
+    }
+    return [
+        Contract("outputs/output-types", outputs.output_types, variant=Variant(released)),
+        *(
+            Contract(f"outputs/log-score/{name}", outputs.log_score, table, variant=Variant(options), floor=1e-3)
+            for name, (options, table) in cases.items()
+        ),
+    ]

@@ -1,0 +1,384 @@
+"""Small estimators with one fault each, and the contract that must catch it."""
+
+import itertools
+import warnings
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+import torch
+from scipy.special import softmax
+from scipy.stats import norm
+
+from tfmcert.contracts.contract import Variant
+from tfmcert.contracts.known import matches
+from tfmcert.contracts.profile import PROMISES
+from tfmcert.contracts.readers import quantiles_by_keyword
+from tfmcert.contracts.refusals import INPUTS
+from tfmcert.contracts.script import script
+from tfmcert.models.profiles.checking import check_contracts, suite_for
+
+
+def quantiles(model, Q, levels):
+    return quantiles_by_keyword(model, Q, levels, "quantiles")
+
+
+class Sound:
+    """A kernel smoother that takes every kind of input and keeps every promise."""
+
+    tfmcert_profile = dict(  # noqa: RUF012
+        promises=[promise for promise in PROMISES if promise != "scikit-learn"],
+        accepts=INPUTS.keys() - {"invalid"},
+        routes={"cache": {"cache": True}},
+        options={"ensemble": {"width": 1.2}},
+        presets={"narrow": {"width": 0.8}},
+        plainest=Variant(),
+        quantiles=quantiles,
+        many_queries=600,
+    )
+
+    def __init__(self, cache=False, width=1.0):
+        self.cache, self.width = cache, width
+
+    def numbers(self, X):
+        if not isinstance(X, pd.DataFrame):
+            return np.array(X, dtype=float)
+        columns = [X[name] for name in (X if self.names_ is None else self.names_)]
+        return np.column_stack([self.column(column) for column in columns])
+
+    def column(self, cells):
+        if cells.dtype.kind == "M":
+            return cells.to_numpy("datetime64[D]").astype(float)
+        return [np.nan if pd.isna(v) else sum(v.encode()) if isinstance(v, str) else float(v) for v in cells]
+
+    def standardize(self, X):
+        return np.nan_to_num((X[:, self.varies_] - self.mean_) / self.scale_)
+
+    def targets(self, y):
+        return np.array(y, dtype=float).ravel()
+
+    def fit(self, X, y):
+        self.names_ = list(X.columns) if isinstance(X, pd.DataFrame) else None
+        X, self.y_ = self.numbers(X), self.targets(y)
+        if np.isinf(X).any() or np.isnan(self.y_).any():
+            raise ValueError("cells cannot be infinite, nor labels missing")
+        self.varies_ = np.nanstd(X, axis=0) > 0
+        self.mean_, self.scale_ = np.nanmean(X[:, self.varies_], axis=0), np.nanstd(X[:, self.varies_], axis=0)
+        self.Z_ = self.standardize(X)
+        return self
+
+    def weights(self, Q):
+        Z = self.standardize(self.numbers(Q)).clip(-9, 9)
+        return softmax((2 * Z @ self.Z_.T - (self.Z_**2).sum(axis=1)) / self.width, axis=1)
+
+    def point(self, Q):
+        return self.weights(Q) @ self.y_
+
+    def predict(self, Q, quantiles=None, return_std=False):
+        if quantiles is not None:
+            return self.point(Q)[:, None] + self.y_.std() * norm.ppf(quantiles)
+        return (self.point(Q), np.full(len(Q), self.y_.std())) if return_std else self.point(Q)
+
+
+class SoundClassifier(Sound):
+    tfmcert_profile = Sound.tfmcert_profile | {"quantiles": None}
+
+    def targets(self, y):
+        self.classes_, codes = np.unique(np.ravel(y), return_inverse=True)
+        return np.eye(len(self.classes_))[codes]
+
+    def predict_proba(self, Q):
+        return self.point(Q)
+
+    def predict_log_proba(self, Q):
+        return np.log(self.predict_proba(Q))
+
+    def predict(self, Q):
+        return self.classes_[self.predict_proba(Q).argmax(axis=1)]
+
+
+FAULTS = {}
+CALLS = itertools.count()
+SHARED = {}
+
+
+def fault(caught_by, base=Sound):
+    """The decorated function replaces the method that its name starts with; `sound` is the method that it replaces."""
+
+    def register(function):
+        method, _, name = function.__name__.rpartition("__")
+
+        def replaced(self, *arguments, **options):
+            return function(self, getattr(base, method, None), *arguments, **options)
+
+        FAULTS[name] = caught_by, type(name, (base,), {method: replaced, "__module__": __name__})
+        globals()[name] = FAULTS[name][1]
+
+    return register
+
+
+@fault("values/object")
+def numbers__objects_become_ranks(self, sound, X):
+    return sound(self, X).argsort(axis=0) * 1.0 if getattr(X, "dtype", None) == "O" else sound(self, X)
+
+
+@fault("values/fortran-order")
+def numbers__reads_raw_memory(self, sound, X):
+    return sound(self, X.ravel(order="K").reshape(X.shape) if isinstance(X, np.ndarray) else X)
+
+
+@fault("values/strided")
+def targets__takes_no_negative_stride(self, sound, y):
+    return sound(self, torch.from_numpy(y).numpy() if isinstance(y, np.ndarray) and y.dtype == float else y)
+
+
+@fault("values/shuffled-index")
+def targets__looks_labels_up_by_index(self, sound, y):
+    return sound(self, y.sort_index() if isinstance(y, pd.Series) else y)
+
+
+@fault("values/int64-labels/whole-labels")
+def fit__keeps_the_dtype_of_the_labels(self, sound, X, y):
+    sound(self, X, y)
+    self.y_ = (self.y_ - self.y_.mean()).astype(np.asarray(y).dtype) + self.y_.mean()
+
+
+@fault("values/uint8/whole")
+def numbers__wraps_around(self, sound, X):
+    return sound(self, X - 100 if isinstance(X, np.ndarray) and X.dtype != object else X)
+
+
+@fault("values/categories/mixed")
+def column__uses_the_codes_of_categories(self, sound, cells):
+    return cells.cat.codes if cells.dtype == "category" else sound(self, cells)
+
+
+@fault("values/reordered-columns")
+def numbers__ignores_names(self, sound, X):
+    self.names_ = None
+    return sound(self, X)
+
+
+@fault("queries/alone/missing-in-queries")
+def standardize__imputes_from_the_batch(self, sound, X):
+    return sound(self, np.where(np.isnan(X), np.nanmean(X, axis=0), X))
+
+
+@fault("queries/alone/plain")
+def point__squeezes(self, sound, Q):
+    return sound(self, Q).squeeze()
+
+
+@fault("queries/reordered/plain")
+def point__sorts_its_answers(self, sound, Q):
+    return np.sort(sound(self, Q))
+
+
+@fault("queries/beside/far")
+def standardize__rescales_by_a_far_query(self, sound, X):
+    return sound(self, X) / max(1, np.nanmax(np.abs(X)) / 1e5)
+
+
+@fault("queries/many")
+def point__misplaces_a_chunk(self, sound, Q):
+    return np.roll(sound(self, Q), len(Q) // 512)
+
+
+@fault("routes/cache/missing")
+def standardize__caches_another_filler(self, sound, X):
+    return sound(self, np.nan_to_num(X) if self.cache else X)
+
+
+@fault("routes/cache/refit")
+def fit__keeps_a_stale_cache(self, sound, X, y):
+    stale = getattr(self, "Z_", None)
+    sound(self, X, y)
+    self.Z_ = stale if self.cache and stale is not None else self.Z_
+
+
+@fault("memory/refit-labels")
+def fit__skips_the_same_features(self, sound, X, y):
+    if getattr(self, "seen_", None) is not X:
+        self.seen_ = X
+        sound(self, X, y)
+
+
+@fault("memory/refit-after/nearly-empty")
+def standardize__remembers_dropped_columns(self, sound, X):
+    self.dropped_ = getattr(self, "dropped_", False) or np.isnan(X).all(axis=0).any()
+    return sound(self, X) / (2 if self.dropped_ else 1)
+
+
+@fault("memory/earlier-calls")
+def point__reuses_its_buffer(self, sound, Q):
+    buffer = vars(self).setdefault("buffers_", {}).setdefault(len(Q), np.empty(len(Q)))
+    buffer[:] = sound(self, Q)
+    return buffer
+
+
+@fault("memory/other-estimator")
+def point__shares_its_labels(self, sound, Q):
+    self.y_ = SHARED.setdefault(self.y_.shape, self.y_)
+    return sound(self, Q)
+
+
+@fault("memory/pickled/plain")
+def __getstate____loses_its_scale(self, sound):
+    return vars(self) | ({"scale_": 1.0} if hasattr(self, "scale_") else {})
+
+
+@fault("memory/untouched/missing-in-queries")
+def numbers__fills_the_callers_array(self, sound, X):
+    return sound(self, np.nan_to_num(X, copy=False) if isinstance(X, np.ndarray) and X.flags.writeable else X)
+
+
+@fault("memory/own-copy")
+def targets__keeps_the_callers_labels(self, sound, y):
+    return np.asarray(y, dtype=float).ravel()
+
+
+@fault("memory/global-seed/long")
+def fit__subsamples_unseeded(self, sound, X, y):
+    rows = np.random.permutation(len(X))[:1000]
+    return sound(self, X[rows], y[rows]) if len(X) > 1000 else sound(self, X, y)
+
+
+@fault("memory/does-not-reseed")
+def fit__seeds_the_process(self, sound, X, y):
+    np.random.seed(0)
+    sound(self, X, y)
+
+
+@fault("memory/leaves-settings")
+def fit__silences_warnings(self, sound, X, y):
+    warnings.filterwarnings("ignore")
+    sound(self, X, y)
+
+
+@fault("memory/pandas-output")
+def point__follows_a_global_setting(self, sound, Q):
+    return sound(self, Q) + (sklearn.get_config()["transform_output"] == "pandas")
+
+
+@fault("equivariance/label-shift/large")
+def targets__casts_before_centring(self, sound, y):
+    return sound(self, y).astype(np.float32).astype(float)
+
+
+@fault("equivariance/label-scale/small")
+def targets__adds_an_epsilon(self, sound, y):
+    return sound(self, y) + 1e-6
+
+
+@fault("equivariance/context-order/long")
+def fit__keeps_the_first_rows(self, sound, X, y):
+    sound(self, X[:1024], y[:1024])
+
+
+@fault("equivariance/idle-columns/empty")
+def fit__counts_idle_columns(self, sound, X, y):
+    sound(self, X, y)
+    self.Z_ *= np.shape(X)[1] / 4
+
+
+@fault("tables/all-constant")
+def standardize__fails_with_no_column_left(self, sound, X):
+    return sklearn.utils.check_array(sound(self, X))
+
+
+@fault("tables/outliers")
+def weights__underflows(self, sound, Q):
+    kernel = np.exp(-((self.standardize(self.numbers(Q))[:, None] - self.Z_) ** 2).sum(axis=2))
+    return kernel / kernel.sum(axis=1, keepdims=True)
+
+
+@fault("options/ensemble")
+def point__fails_under_an_option(self, sound, Q):
+    return sound(self, Q) * np.sqrt(1.1 - self.width)
+
+
+@fault("outputs/mean-among-quantiles")
+def predict__leaves_quantiles_standardized(self, sound, Q, **options):
+    found = sound(self, Q, **options)
+    return (found - self.y_.mean()) / self.y_.std() if "quantiles" in options else found
+
+
+@fault("outputs/quantile-levels")
+def predict__sorts_the_levels(self, sound, Q, **options):
+    return sound(self, Q, **{name: sorted(value) if name == "quantiles" else value for name, value in options.items()})
+
+
+@fault("tables/plain", SoundClassifier)
+def predict_proba__does_not_sum_to_one(self, sound, Q):
+    return 0.99 * sound(self, Q)
+
+
+@fault("outputs/likeliest-class/named-classes", SoundClassifier)
+def predict__gives_indices(self, sound, Q):
+    return self.predict_proba(Q).argmax(axis=1)
+
+
+@fault("outputs/learns/ensemble", SoundClassifier)
+def predict_proba__inverts_a_shuffle(self, sound, Q):
+    return np.roll(sound(self, Q), self.width > 1, axis=1)
+
+
+@fault("equivariance/class-names/gapped-classes", SoundClassifier)
+def targets__takes_classes_for_indices(self, sound, y):
+    targets = sound(self, y)
+    return targets if self.classes_[0] == 0 else targets[:, ::-1]
+
+
+@fault("equivariance/class-order", SoundClassifier)
+def predict_proba__favours_the_first_class(self, sound, Q):
+    return 0.9 * sound(self, Q) + 0.1 * (np.arange(len(self.classes_)) == 0)
+
+
+def run(source):
+    assert "tfmcert" not in source.replace(__name__, "")
+    with warnings.catch_warnings(action="ignore"), sklearn.config_context():
+        exec(source, {})
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_breaks_its_contract_and_the_script_shows_it(name):
+    contract, faulty = FAULTS[name]
+    SHARED.clear()
+    (outcome,) = (each for each in check_contracts(faulty(), only=contract).contracts if each.name == contract)
+    assert outcome.status == "broken"
+    with pytest.raises((AssertionError, IndexError, ValueError)):
+        run(outcome.script)
+
+
+@pytest.mark.parametrize("sound", [Sound, SoundClassifier])
+def test_a_sound_estimator_keeps_every_contract_and_passes_its_script(sound):
+    suite = suite_for(sound())
+    report = suite.report(suite.selected())
+    assert report.passed, report
+    assert Counter(each.status for each in report.contracts)["holds"] >= len(report.contracts) - 8
+    by_relation = {contract.relation: contract for contract in suite.selected() if "float64" not in contract.name}
+    for contract in by_relation.values():
+        if (outcome := suite.outcome(contract)).status == "holds" and "torch" not in contract.relation.__name__:
+            run(script(suite.judge, contract, outcome))
+
+
+@pytest.mark.parametrize("sound", [Sound, SoundClassifier])
+def test_every_contract_can_fail(sound):
+    """Those that compare two answers fail on answers that drift, and the others on answers that are not numbers."""
+
+    class Drifting(sound):
+        def point(self, Q):
+            return super().point(Q) * (1 + next(CALLS) % 97)
+
+    class NotFinite(sound):
+        def point(self, Q):
+            return super().point(Q) * np.nan
+
+    suite = suite_for(Drifting())
+    judged = [suite.judge(contract, roundings=0) for contract in suite.selected()]
+    unbroken = [each.name for each in judged if each.status != "broken"]
+    report = check_contracts(NotFinite(), only=unbroken)
+    left = [each.name for each in report.contracts if each.status == "holds" and each.name in unbroken]
+    assert [name for name in left if not matches(name, [contract for contract, _ in FAULTS.values()])] == []
