@@ -74,5 +74,6 @@ def test_figures_from_norms():
 
 
 def test_errors_average_in_quadrature():
-    mean = average([Figures(a_t=1, a_t_share_error=3), Figures(a_t=2, a_t_share_error=4)])
+    mean = average([Figures(a_t=a_t, a_t_share_error=a_t + 2, a_t_share_freedom=7) for a_t in (1, 2)])
     assert (mean["a_t"], mean["a_t_share_error"]) == (1.5, 2.5)
+    assert 7 < mean["a_t_share_freedom"] < 14

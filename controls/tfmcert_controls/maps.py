@@ -130,6 +130,22 @@ def coupled(labels: torch.Tensor, seed: int = 0) -> Control:
     return _control("coupled", labels, seed)
 
 
+def faint(labels: torch.Tensor, strength: float, seed: int = 0) -> Control:
+    """Labels interact for real, but `strength` times as much as in `coupled`. A floor set too high misses it."""
+    control = coupled(labels, seed)
+    return replace(control, coupling=strength * control.coupling)
+
+
+def behind_min_max(control: Control) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Run `control` on labels scaled from 0 to 1, and scale back. It keeps its class while the extremes stay still."""
+
+    def scaled(y: torch.Tensor) -> torch.Tensor:
+        lowest, span = y.min(), y.max() - y.min()
+        return lowest + span * replace(control, extension=None)(3 * (y - lowest) / span)
+
+    return scaled
+
+
 def _control(kind: Kind, labels: torch.Tensor, seed: int) -> Control:
     n, draw = len(labels), _normal(seed)
     weights, heights, pairs = draw(n) / n**0.5, draw(n) / n**0.5, draw(n, n).triu(1) / n

@@ -11,9 +11,10 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
+from tfmcert_controls.hazards import HAZARDS, IllConditioned
 from tfmcert_controls.maps import Control, Extension, Kind, affine, coupled, separable, standardized
 
-__all__ = ["LABEL_SHAPES", "controls", "extensions", "labels"]
+__all__ = ["LABEL_SHAPES", "controls", "extensions", "ill_conditioned", "labels"]
 
 LABEL_SHAPES = (
     "gaussian",
@@ -83,3 +84,8 @@ def controls(
     control = build(y, draw(_seeds))
     extension = draw(st.one_of(extensions(y, max_strength), st.none()))
     return replace(control, extension=extension, scale=10.0 ** draw(st.integers(-6, 6)))
+
+
+def ill_conditioned(of: st.SearchStrategy[Control]) -> st.SearchStrategy[IllConditioned]:
+    """Draw the same maps, computed by routes that lose anything from no digits to all of them."""
+    return st.builds(IllConditioned, of, st.sampled_from(list(HAZARDS)), st.floats(0, 1), _seeds)

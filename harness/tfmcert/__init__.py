@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tfmcert.black_box.certification import certify_estimator as certify_estimator
     from tfmcert.certification.certify import certify as certify
-    from tfmcert.derivatives.engines import hessian as hessian
+    from tfmcert.certification.hessian import hessian as hessian
     from tfmcert.errors import InputError as InputError
     from tfmcert.errors import TfmcertError as TfmcertError
     from tfmcert.errors import TfmcertWarning as TfmcertWarning
@@ -30,7 +30,7 @@ _HOMES = {
     "certificates": "geometry.certificates",
     "certify": "certification.certify",
     "certify_estimator": "black_box.certification",
-    "hessian": "derivatives.engines",
+    "hessian": "certification.hessian",
     "joint_gain": "gain.trial",
     "label_map": "models.model",
 }

@@ -136,7 +136,7 @@ def test_a_sketch_stops_when_its_bound_is_enough():
     y = standardized(torch.randn(128, generator=torch.Generator().manual_seed(0)))
     model = AttentionRegressor(len(y), queries=3)
     exact, full = tfmcert.certify(model, y), tfmcert.certify(model, y, "sketch")
-    assert full.products == 3 * 32
+    assert 3 * 16 <= full.products < 3 * 32
     assert 0.8 * exact.x_sep < full.x_sep_lower <= exact.x_sep
     assert full.x_sep_share_interval[0] < full.x_sep_share < full.x_sep_share_interval[1]
 
@@ -145,7 +145,7 @@ def test_a_sketch_stops_when_its_bound_is_enough():
     assert math.isnan(quick.x_sep_share)
     level = 0.7 * min(query.x_sep for query in exact.queries)
     bounded = tfmcert.certify(model, y, "sketch", stop_above=level)
-    assert 12 <= bounded.products < full.products
+    assert 12 <= bounded.products < 3 * 32
     assert all(query.x_sep_lower > level for query in bounded.queries)
 
 

@@ -4,9 +4,11 @@ import torch
 
 import tfmcert
 from tfmcert.geometry.certificates import Corrections
+from tfmcert.geometry.estimate import estimate as _estimate
 from tfmcert.geometry.manifold import TangentSpace
 from tfmcert.geometry.probes import rademacher
-from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, _estimate, sketch
+from tfmcert.geometry.seen import Seen
+from tfmcert.geometry.sketch import MIN_PRODUCTS, sketch
 from tfmcert_controls import coupled, separable, standardized
 
 
@@ -118,7 +120,7 @@ def test_the_errors_are_those_of_leaving_out_each_probe_in_turn():
     seen = sketched(H, y, enough=lambda seen: True)[0].seen
 
     def estimate(signs):
-        return _estimate(Corrections(y), seen, signs, seen.unseen(signs), H @ seen.unseen(signs))
+        return _estimate(Corrections(y), seen, signs, H @ seen.unseen(signs))
 
     left_out = [estimate(np.delete(signs, probe, axis=1)) for probe in range(5)]
     shares = np.square([(e.a_t / e.tangent_norm, e.x_sep / e.a_t) for e in left_out])

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from math import hypot, nan
+from math import nan
 from statistics import fmean
 
 from tfmcert.geometry.certificates import ROUNDING, ratio, share
-from tfmcert.verdict import share_interval
+from tfmcert.verdict import pooled, share_interval
 
 MARGIN = 16
-"""How many times the estimated error a certificate must exceed. docs/concepts.md derives it."""
+"""A certificate must exceed its estimated error this many times. docs/concepts.md says why."""
 
 
 def noise_floor(roundoff: float, noise: float, hessian_norm: float, gradient_norm: float, spread: float) -> float:
@@ -33,25 +33,28 @@ class Figures:
     a_t_over_gradient: float = nan
     x_sep_over_gradient: float = nan
     a_t_lower: float = nan
-    """A sketch's proven bound. From the exact method, the value itself."""
+    """This is a sketch's proven bound, or the exact method's value itself."""
     x_sep_lower: float = nan
     floor: float = nan
     a_t_share_error: float = 0.0
-    """A sketch's standard error."""
+    """This is a sketch's standard error."""
     x_sep_share_error: float = 0.0
+    a_t_share_freedom: float = 0.0
+    """That error has this many degrees of freedom."""
+    x_sep_share_freedom: float = 0.0
 
     @property
     def a_t_share_interval(self) -> tuple[float, float]:
-        """A nominal 95% interval."""
-        return share_interval(self.a_t_share, self.a_t_share_error)
+        """The interval is a nominal 95% one."""
+        return share_interval(self.a_t_share, self.a_t_share_error, self.a_t_share_freedom)
 
     @property
     def x_sep_share_interval(self) -> tuple[float, float]:
-        return share_interval(self.x_sep_share, self.x_sep_share_error)
+        return share_interval(self.x_sep_share, self.x_sep_share_error, self.x_sep_share_freedom)
 
 
 def from_norms(tangent_norm: float, a_t: float, x_sep: float, slope: float, floor: float) -> Figures:
-    """`slope` is the norm of the tangent gradient."""
+    """Derive the shares and ratios, where `slope` is the norm of the tangent gradient."""
     return Figures(
         tangent_norm=tangent_norm,
         a_t=a_t,
@@ -67,9 +70,9 @@ def from_norms(tangent_norm: float, a_t: float, x_sep: float, slope: float, floo
 
 
 def average(parts: Sequence[Figures]) -> dict[str, float]:
-    """Each field's mean. The parts' probes are independent, so their errors add in quadrature."""
+    """Return each field's mean. The parts' probes are independent, so their errors are pooled."""
     columns = {field.name: [getattr(part, field.name) for part in parts] for field in fields(Figures)}
-    return {
-        name: hypot(*values) / len(values) if name.endswith("_error") else fmean(values)
-        for name, values in columns.items()
-    }
+    means = {name: fmean(values) for name, values in columns.items()}
+    for error, freedom in (("a_t_share_error", "a_t_share_freedom"), ("x_sep_share_error", "x_sep_share_freedom")):
+        means[error], means[freedom] = pooled(columns[error], columns[freedom])
+    return means

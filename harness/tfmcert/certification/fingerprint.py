@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.black_box import designs
-from tfmcert.black_box.refitting import Refitter
+from tfmcert.certification.pinning import freed
 from tfmcert.data.stream import Stream
+from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.manifold import Array, TangentSpace
 
@@ -18,40 +18,48 @@ DIGITS = 7
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """One row per query. Random projections keep distances, so rows differ as much as the operators do."""
+    """Each table has one row per query. Random projections keep distances, so rows differ as the operators do."""
 
     predictions: list[list[float]]
     sensitivities: list[list[float]]
     curvature: list[list[float]]
 
 
+@limited(None)
 def fingerprint(g: LabelFunction, y: torch.Tensor, hessians: Array | None = None) -> Fingerprint:
-    """Readings u' a and u' H v along seeded tangent directions. Each u is orthogonal to each v.
-
-    The part of H that depends on how the map extends off the manifold therefore drops out.
-    """
-    space, n = TangentSpace(y), len(y)
-    directions = space.project(Stream(SEED).normal(n, PRODUCTS + READINGS))
-    inputs, readers = np.hsplit(directions, [min(PRODUCTS, space.dimension - 1)])
-    across = readers - inputs @ np.linalg.lstsq(inputs, readers, rcond=None)[0]
-    derivatives = Derivatives(g, y, native=hessians is not None)
+    """Take a fingerprint on its own. A certification carries one already, at no cost."""
+    free = freed(g, y)
+    space = TangentSpace(free.y)
+    directions = first_directions(space)
+    derivatives = Derivatives(free.g, free.y, native=hessians is not None)
     if hessians is None:
-        operators = (derivatives.hessian_operator(derivatives.only(q)) for q in range(derivatives.queries))
-        products = finite(torch.stack([operator @ inputs for operator in operators]), "curvature")
+        by_query = [derivatives.hessian_operator(derivatives.only(q)) @ directions for q in range(derivatives.queries)]
+        products = finite(torch.stack(by_query), "curvature")
     else:
-        products = hessians @ inputs
-    sensitivities = finite(derivatives.gradients, "gradient") @ readers / np.sqrt(readers.shape[1])
-    curvature = (across.T @ products).reshape(derivatives.queries, -1)
-    predictions = finite(derivatives.predictions, "predictions")[:, None]
-    return _rounded(predictions, sensitivities, curvature / np.sqrt(max(1, curvature.shape[1])))
+        products = hessians @ directions
+    gradients = finite(derivatives.gradients, "gradient")
+    return from_products(space, finite(derivatives.predictions, "predictions"), gradients, products)
 
 
-def black_box_fingerprint(fit: Refitter, y: designs.Labels) -> Fingerprint:
-    """The finite counterparts, from three more fits: the response to permuting each block, and their contrast."""
-    contrast = designs.block_permutation(y, np.unique(y, return_inverse=True)[1], Stream(SEED))
-    centre, scale = (0.0, 1.0) if fit.is_classifier else (y.mean(), y.std())
-    both, first, second, neither = ((fit(labels) - centre) / scale for labels in contrast.labels)
-    return _rounded(neither, np.hstack([first - neither, second - neither]), both - first - second + neither)
+def first_directions(space: TangentSpace) -> Array:
+    """Return the orthonormal directions (n, k) whose products make a fingerprint. Every method takes them first."""
+    return np.linalg.qr(_seeded(space)[:, : min(PRODUCTS, space.dimension)])[0]
+
+
+def from_products(space: TangentSpace, predictions: Array, gradients: Array, products: Array) -> Fingerprint:
+    """Read u' a and u' H v along seeded tangent directions, given `products` (queries, n, k) with the first ones.
+
+    Each u is orthogonal to each v, so the part of H that depends on how the map extends off the manifold drops out.
+    """
+    inputs, readers = np.hsplit(_seeded(space), [min(PRODUCTS, space.dimension - 1)])
+    across = readers - inputs @ np.linalg.lstsq(inputs, readers, rcond=None)[0]
+    sensitivities = gradients @ readers / np.sqrt(readers.shape[1])
+    curvature = (across.T @ products @ (first_directions(space).T @ inputs)).reshape(len(products), -1)
+    return _rounded(predictions[:, None], sensitivities, curvature / np.sqrt(max(1, curvature.shape[1])))
+
+
+def _seeded(space: TangentSpace) -> Array:
+    return space.project(Stream(SEED).normal(space.size, PRODUCTS + READINGS))
 
 
 def _rounded(*tables: Array) -> Fingerprint:

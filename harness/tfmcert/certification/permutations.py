@@ -6,12 +6,14 @@ import numpy as np
 import torch
 
 from tfmcert.data.stream import Stream
+from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.first_order import FirstOrder, first_order
 
 
+@limited(None)
 def permutation_statistics(g: LabelFunction, y: torch.Tensor, permutations: int = 6, seed: int = 0) -> FirstOrder:
-    """Averaged over the queries."""
+    """Return the statistics averaged over the queries."""
     stream = Stream(seed)
     points = torch.stack([y, *(y[stream.permutation(len(y))] for _ in range(permutations))])
     gradients = finite(torch.stack([Derivatives(g, point, native=True).gradients for point in points]), "gradient")

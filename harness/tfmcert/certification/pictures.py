@@ -3,28 +3,32 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.spatial.distance import pdist
 
 from tfmcert.geometry.certificates import Corrections, norm
 from tfmcert.geometry.manifold import Array
 
 SIDE, LEVELS = 32, 99
+FAINT = 1e-4
+"""A residual this small beside the Hessian would not show, so it does not choose the rows."""
 
 
 @dataclass(frozen=True)
 class Picture:
     name: str
     norm: float
-    """Of the whole matrix."""
+    """It is that of the whole matrix."""
     scale: float
-    """The value that `LEVELS` stands for."""
+    """`LEVELS` stands for this value."""
     cells: list[list[int]]
 
 
 def pictures(hessian: Array, labels: Array) -> list[Picture]:
-    """The rows with the most curvature, in the order of their labels."""
+    """Draw the rows with the most joint curvature, with those that interact alike side by side."""
     curvature = Corrections(labels).apply(hessian)
-    rows = np.argsort(-np.linalg.norm(curvature.tangent, axis=1), kind="stable")[:SIDE]
-    rows = rows[np.argsort(labels[rows], kind="stable")]
+    rows = _ordered(curvature.residual if norm(curvature.residual) > FAINT * norm(hessian) else curvature.tangent)
     stages = {
         "H": hessian,
         "tangent": curvature.tangent,
@@ -43,3 +47,12 @@ def pictures(hessian: Array, labels: Array) -> list[Picture]:
         )
         for name, matrix in stages.items()
     ]
+
+
+def _ordered(matrix: Array) -> NDArray[np.intp]:
+    """Pick the largest rows, and cluster them by direction, which turns a few shared patterns into blocks."""
+    sizes = np.array([norm(row) for row in matrix])
+    rows = np.argsort(-sizes, kind="stable")[:SIDE]
+    directions = matrix[rows] / np.where(sizes > 0, sizes, 1.0)[rows, None]
+    order: NDArray[np.intp] = rows[leaves_list(linkage(pdist(directions), "average", optimal_ordering=True))]
+    return order

@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from tfmcert.certification.pinning import freed
+from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.manifold import Array
 from tfmcert.geometry.probes import rademacher
@@ -29,17 +31,21 @@ class Validation:
     max_error: float
     matched_columns: float
     hessian_over_gradient: float
-    """|H| / |a|, estimated from the probes. It gives the scale, and is no criterion."""
+    """The probes estimate |H| / |a|. It gives the scale, and is no criterion."""
 
 
+@limited(None)
 def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progress = silent) -> Validation:
+    """Compare along random probes and single labels. Labels that the map's scaling pins stay still."""
+    free = freed(g, y)
+    g, y = free.g, free.y
     n, generator = len(y), np.random.default_rng(seed)
     probes = rademacher(n, PROBES, generator).T / np.sqrt(n)
     directions = np.vstack([probes, np.eye(n)[generator.permutation(n)[:COLUMNS]]])
 
     @cache
     def difference(index: int, step: float) -> Array:
-        """Shape (queries, n)."""
+        """Return the central difference of the gradients, of shape (queries, n)."""
         move = torch.as_tensor(step * directions[index]).to(y)
         ahead, behind = (
             finite(Derivatives(g, point, native=True).gradients, "gradient") for point in (y + move, y - move)
@@ -48,7 +54,7 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
         return (ahead - behind) / (2 * step)
 
     def disagreement(coarse: float, fine: float) -> float:
-        """On one probe and one column. The Hessian has no say in the step."""
+        """Compare two steps on one probe and one column. The Hessian has no say in the step."""
         return max(float(np.median(_errors(difference(i, coarse), difference(i, fine)))) for i in (0, PROBES))
 
     step = _plateau(disagreement)
@@ -77,7 +83,7 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
 
 
 def _plateau(disagreement: Callable[[float, float], float]) -> float:
-    """The more accurate of the two adjacent steps that agree best."""
+    """Return the more accurate of the two adjacent steps that agree best."""
     step, smallest_change, truncation = STEPS[0], np.inf, np.inf
     for coarse, fine in pairwise(STEPS):
         change = disagreement(coarse, fine)

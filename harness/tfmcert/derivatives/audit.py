@@ -1,123 +1,154 @@
 """Whether a map's derivatives can be trusted, and how much rounding they carry."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from tfmcert.derivatives.differences import FiniteDifferences
+from tfmcert.derivatives.differences import Comparison, FiniteDifferences
+from tfmcert.derivatives.memory import estimate
 from tfmcert.derivatives.precision import strict_arithmetic
 from tfmcert.derivatives.products import Derivatives, LabelFunction, evaluate, finite, to_numpy
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace
-from tfmcert.geometry.probes import rademacher, tangent_probes
+from tfmcert.geometry.probes import tangent_probes
 
-NOISE_PROBES = 2
 SLOPE_PROBES = 4
-INEXACT_FACTOR = 1.2345678987654321
-"""Scaling by it changes every rounding in a backward pass; a power of two would change none."""
+KINK = "for a map with kinks or steps, use the black-box method"
+
+
+@contextmanager
+def without_graph(g: LabelFunction, y: torch.Tensor) -> Iterator[None]:
+    """Switch autograd off, unless the map takes derivatives of its own."""
+    with strict_arithmetic(), torch.set_grad_enabled(estimate(g, y).differentiates):
+        yield
 
 
 @dataclass(frozen=True)
-class Audit:
-    """What was learned about a map that passed. Arrays are float64."""
+class Mix:
+    """A weighted sum of the first queries. One pass through it checks them all."""
 
-    predictions: Array
-    gradients: Array
-    roundoff: float
-    """The relative rounding of the arithmetic that the map really uses."""
     weights: Array
-    """Shape (probes, queries): each probe multiplies its own mix of the queries' Hessians."""
-    probes: Array
-    products: Array
-    """Those products, at labels moved by a few roundings, which redraws every rounding error."""
+    """Shape (queries,), zero after the first `count`."""
+    count: int
+    differences: FiniteDifferences
+    """They are of its gradient, along the audit's directions."""
 
-    def noise(self, products: Array) -> Array:
-        """Each query's Hessian error in Frobenius norm, given the same products at the true labels."""
-        mixed = norm(products - self.products) / np.sqrt(len(self.probes))
-        return mixed * _sizes(self.gradients)
+    def of(self, by_query: Array) -> Array:
+        """Sum an array whose first axis runs over the first `count` queries."""
+        return np.tensordot(self.weights[: self.count], by_query, axes=1)
 
 
-def audit(g: LabelFunction, y: torch.Tensor) -> Audit:
-    """Raise `AssumptionError` unless `g` is finite, repeatable, and has the derivatives that autograd reports."""
-    generator = np.random.default_rng(0)
-    base = Derivatives(g, y, native=True)
-    predictions, gradients = finite(base.predictions, "predictions"), finite(base.gradients, "gradient")
-    sizes = _sizes(gradients)
-    roundoff = _roundoff(base, y, sizes)
-    del base
+class Audit:
+    """Checks that raise `AssumptionError`, and what they learn about the map. Arrays are float64.
 
-    def predict(labels: Array) -> Array:
-        with strict_arithmetic():
-            return to_numpy(evaluate(g, torch.as_tensor(labels).to(y)))
+    Making one checks that the map is finite and repeatable. It holds no graph between its passes.
+    """
 
-    def gradient(labels: Array) -> Array:
-        return to_numpy(Derivatives(g, torch.as_tensor(labels).to(y), native=True).gradient(torch.tensor(weights[0])))
+    def __init__(self, g: LabelFunction, y: torch.Tensor, directions: Array) -> None:
+        """The orthonormal tangent `directions` (n, k) are those along which the curvature will be checked."""
+        self.g, self.y, self.directions = g, y, directions
+        self.labels, self.space = to_numpy(y), TangentSpace(y)
+        self.spread = float(self.labels.std())
+        self._generator = np.random.default_rng(0)
+        self._predicted: dict[bytes, Array] = {}
+        self._differentiate()
+        self.levels = np.abs(self.predictions) + self.sizes * self.spread
+        self._check_values()
+        self._stride = self.spread * np.sqrt(len(y))
 
-    labels = to_numpy(y)
-    spread = float(labels.std())
-    levels = np.abs(predictions) + sizes * spread
-    if roundoff * np.abs(predictions).min() > 0.01 * sizes.max() * spread:
-        raise AssumptionError(
-            "the predictions are too large beside their gradient to check it at this precision; "
-            "subtract their offset inside the map, or use float64"
-        )
-    for _ in range(2):
-        change = np.abs(predict(labels) - predictions)
-        if not all(change <= 16 * roundoff * levels):
+    def _differentiate(self) -> None:
+        base = Derivatives(self.g, self.y, native=True)
+        self.predictions, self.gradients = finite(base.predictions, "predictions"), finite(base.gradients, "gradient")
+        sizes = np.array([norm(gradient) for gradient in self.gradients])
+        self.sizes = np.where(sizes > 0, sizes, sizes.max() or 1.0)  # a flat query borrows the largest
+        signs = self._generator.choice([-1, 1], len(sizes))
+        self._weights = signs * self._generator.uniform(1, 2, len(sizes)) / self.sizes
+        # A backward pass is linear in its seed, so its departure from that is rounding, whatever the dtypes claim.
+        mixed = to_numpy(base.gradient(torch.tensor(self._weights)))
+        defect = norm(mixed - self._weights @ self.gradients) / norm(self._weights * self.sizes)
+        self.roundoff = min(0.01, max(defect, torch.finfo(self.y.dtype).eps, torch.finfo(base.predictions.dtype).eps))
+
+    def _check_values(self) -> None:
+        if self.roundoff * np.abs(self.predictions).min() > 0.01 * self.sizes.max() * self.spread:
             raise AssumptionError(
-                f"the map is not deterministic: the same labels gave predictions {change.max():.2g} apart; "
-                "fix its seed, or put it in eval mode"
+                "the predictions are too large beside their gradient to check it at this precision; "
+                "subtract their offset inside the map, or use float64"
             )
+        for _ in range(2):
+            change = np.abs(self.predict(self.labels) - self.predictions)
+            if not all(change <= 16 * self.roundoff * self.levels):
+                raise AssumptionError(
+                    f"the map is not deterministic: the same labels gave predictions {change.max():.2g} apart; "
+                    "fix its seed, or put it in eval mode"
+                )
 
-    weights = generator.standard_normal((NOISE_PROBES, len(predictions)))
-    weights /= np.sqrt((weights**2).mean(0)) * sizes
-    probes = rademacher(len(y), NOISE_PROBES, generator).T
-    products = _products_nearby(g, y, weights, probes, roundoff, generator)
+    def as_labels(self, labels: Array) -> torch.Tensor:
+        return torch.as_tensor(labels).to(self.y)
 
-    directions = tangent_probes(TangentSpace(y), SLOPE_PROBES, generator).T * spread
-    differences = FiniteDifferences(labels, roundoff)
-    if gap := differences.disagreement(predict, directions, gradients @ directions.T, levels):
-        raise AssumptionError(
-            f"the gradient disagrees with the map's own predictions by {gap:.1%}; "
-            "look for a detach, a no_grad block or a step that is not differentiable"
+    def predict(self, labels: Array) -> Array:
+        """Return the predictions, from the pass that took a gradient at these labels if there was one."""
+        if (known := self._predicted.pop(labels.tobytes(), None)) is not None:
+            return known
+        with without_graph(self.g, self.y):
+            return to_numpy(evaluate(self.g, self.as_labels(labels)))
+
+    def gradient(self, labels: Array, weights: Array) -> Array:
+        """Return the gradient of the weighted sum of the predictions, through the map's own kernels."""
+        derivatives = Derivatives(self.g, self.as_labels(labels), native=True)
+        self._predicted[labels.tobytes()] = to_numpy(derivatives.predictions)
+        return to_numpy(derivatives.gradient(torch.tensor(weights)))
+
+    def products(self, labels: Array, weights: Array, columns: Array) -> Array:
+        """Multiply the Hessian of the weighted sum by `columns` (n, k), with plain autograd."""
+        return to_numpy(Derivatives(self.g, self.as_labels(labels)).hessian_operator(torch.tensor(weights)) @ columns)
+
+    def check_gradients(self, count: int) -> Mix:
+        """Hold every query's gradient to its predictions, and prepare to check the first `count` Hessians."""
+        weights = np.where(np.arange(len(self.sizes)) < count, self._weights, 0.0)
+        differences = FiniteDifferences(
+            lambda labels: self.gradient(labels, weights)[None],
+            self.labels,
+            weights @ self.gradients,
+            self._stride * self.directions.T,
+            self.roundoff,
         )
-    slope = np.array([norm(weights[0] * sizes)])
-    if gap := differences.disagreement(gradient, probes[:1] * spread, products[:1] * spread, slope):
-        raise AssumptionError(
-            f"the Hessian disagrees with the map's own gradients by {gap:.1%}; "
-            "look for a detach, a hand-written backward pass or a kink at these labels"
-        )
-    return Audit(predictions, gradients, roundoff, weights, probes, products)
+        differences.at(next(differences.steps()))  # first, because its passes give predictions that the slopes need
+        if gap := self._slopes.disagreement:
+            raise AssumptionError(
+                f"the gradient disagrees with the map's own predictions by {gap:.1%}; "
+                f"look for a detach, a no_grad block or labels rounded away by an offset; {KINK}"
+            )
+        return Mix(weights, count, differences)
 
+    @cached_property
+    def _slopes(self) -> Comparison:
+        further = tangent_probes(self.space, SLOPE_PROBES - self.directions.shape[1], self._generator)
+        moves = np.vstack([self._stride * self.directions.T, self.spread * further.T])
+        differences = FiniteDifferences(self.predict, self.labels, self.predictions, moves, self.roundoff)
+        return differences.compare(self.gradients @ moves.T, self.levels)
 
-def _sizes(gradients: Array) -> Array:
-    """Each query's gradient norm, to put queries on one scale. A flat query borrows the largest."""
-    sizes = np.array([norm(gradient) for gradient in gradients])
-    return np.where(sizes > 0, sizes, sizes.max() or 1.0)
+    @property
+    def slope_gaps(self) -> Array:
+        """Each query's gradient misses its predictions by enough to hide this much curvature."""
+        return self._slopes.gaps / (np.sqrt(SLOPE_PROBES) * self.spread**2)
 
+    def check_curvature(self, mix: Mix, products: Array) -> float:
+        """Hold the mix's Hessian `products` (n, k) to the changes of its gradient, and return their distance."""
+        level = np.array([norm(mix.weights * self.sizes)])
+        found = mix.differences.compare(self._stride * products[None], level)
+        if found.disagreement:
+            raise AssumptionError(
+                f"the Hessian disagrees with the map's own gradients by {found.disagreement:.1%}; "
+                f"look for a detach or a hand-written backward pass; {KINK}"
+            )
+        return float(found.gaps[0] / self._stride)
 
-def _roundoff(base: Derivatives, y: torch.Tensor, sizes: Array) -> float:
-    """A backward pass is linear, so its departure from linearity is rounding, whatever the dtypes claim."""
-    rescaled = to_numpy(torch.stack([base.gradient(base.only(q) * INEXACT_FACTOR) for q in range(base.queries)]))
-    defects = rescaled / INEXACT_FACTOR - to_numpy(base.gradients)
-    measured = max(norm(defect) / size for defect, size in zip(defects, sizes, strict=True))
-    return min(0.01, max(measured, torch.finfo(y.dtype).eps, torch.finfo(base.predictions.dtype).eps))
-
-
-def _products_nearby(
-    g: LabelFunction,
-    y: torch.Tensor,
-    weights: Array,
-    probes: Array,
-    roundoff: float,
-    generator: np.random.Generator,
-) -> Array:
-    """Rounded labels miss the manifold, so the move changes their mean and norm as well as each value."""
-    labels = to_numpy(y)
-    stretch = 1 + 2 * roundoff * (1 + rademacher(len(y), 1, generator)[:, 0])
-    shift = max(2 * roundoff * labels.std(), abs(labels.mean()))
-    nearby = Derivatives(g, torch.as_tensor(labels * stretch + shift).to(y))
-    products = [nearby.hessian_operator(torch.tensor(mix)) @ probe for mix, probe in zip(weights, probes, strict=True)]
-    return finite(torch.stack(products), "curvature")
+    def distance_at_longer_step(self, mix: Mix, products: Array) -> float:
+        """Return that distance at the second step, where the differences carry a quarter of the rounding."""
+        _, step, *_ = mix.differences.steps()
+        return norm(mix.differences.at(step)[0] / self._stride - products)

@@ -1,7 +1,7 @@
-"""Claimed derivatives against central differences, with a tolerance that the differences set themselves."""
+"""Claimed derivatives against finite differences, with a tolerance that the differences set themselves."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -10,40 +10,68 @@ from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array
 
 STEP_FACTORS = (1, 4, 1 / 4, 16, 1 / 16, 64, 1 / 64)
-"""Multiples of the cube root of the roundoff, which balances truncation and rounding. The likeliest first."""
+"""Multiples of the cube root of the roundoff, which balances truncation and rounding. The likeliest come first."""
 MAX_STEP = 0.5
+BEHIND = 0.7549
+"""The step back over the step ahead. Equal steps would round in mirror image, and could echo the centre's error."""
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """How far each row of a claim lies from the finite differences."""
+
+    gaps: Array
+    """The smallest distance at any step that was tried."""
+    disagreement: float
+    """The largest relative gap that neither the differences' own error nor the tolerance excuses, or zero."""
+
+
+@dataclass
 class FiniteDifferences:
+    """The derivatives of `function` at `labels` along each row of `directions`. No step is computed twice."""
+
+    function: Callable[[Array], Array]
     labels: Array
+    centre: Array
+    """The function's value at the labels."""
+    directions: Array
     roundoff: float
+    _estimates: dict[float, Array] = field(default_factory=dict)
 
-    def disagreement(
-        self, function: Callable[[Array], Array], directions: Array, claimed: Array, levels: Array
-    ) -> float:
-        """The relative gap between claimed derivatives and central differences; zero if error explains it.
+    def steps(self) -> Iterator[float]:
+        return (step for factor in STEP_FACTORS if (step := factor * self.roundoff ** (1 / 3)) < MAX_STEP)
 
-        Each row of `claimed` is judged on its own, and `levels` holds the size of the values behind it.
-        A claim is wrong when differences at two steps agree with each other far better than any does with it.
+    def at(self, step: float) -> Array:
+        """Return the slopes of the parabolas through three points, with the directions on the last axis.
+
+        With b = `BEHIND`, a slope is (b^2 (f(h) - f(0)) - (f(-b h) - f(0))) / (b (1 + b) h).
         """
-        tolerance = self.roundoff ** (1 / 3)
-        estimates: dict[float, Array] = {}
-        gaps = np.full(len(claimed), np.inf)
-        allowed = tolerance * _row_norms(claimed)
-        for step in (factor * tolerance for factor in STEP_FACTORS if factor * tolerance < MAX_STEP):
-            slopes = [function(self.labels + step * v) - function(self.labels - step * v) for v in directions]
-            estimates[step] = np.stack(slopes, axis=-1).reshape(claimed.shape) / (2 * step)
-            gaps = np.fmin(gaps, _row_norms(estimates[step] - claimed))
+        if step not in self._estimates:
+            ahead, behind = (
+                np.stack([self.function(self.labels + move * v) - self.centre for v in self.directions], axis=-1)
+                for move in (step, -BEHIND * step)
+            )
+            self._estimates[step] = (BEHIND**2 * ahead - behind) / (BEHIND * (1 + BEHIND) * step)
+        return self._estimates[step]
+
+    def compare(self, claimed: Array, levels: Array) -> Comparison:
+        """Judge each row of `claimed` on its own, where `levels` holds the size of the values behind the row.
+
+        A claim is wrong when differences at two steps agree with each other far better than any does with it.
+        The search ends at the first step that is within the tolerance.
+        """
+        gaps, allowed = np.full(len(claimed), np.inf), self.roundoff ** (1 / 3) * _row_norms(claimed)
+        for step in self.steps():
+            gaps = np.fmin(gaps, _row_norms(self.at(step) - claimed))
             if all(gaps <= allowed):
-                return 0.0
+                return Comparison(gaps, 0.0)
         errors = [
-            _row_norms(estimates[fine] - estimates[coarse]) + self.roundoff * levels / coarse
-            for fine, coarse in pairwise(sorted(estimates))
+            _row_norms(self.at(fine) - self.at(coarse)) + self.roundoff * levels / coarse
+            for fine, coarse in pairwise(sorted(self.steps()))
         ]
         wrong = ~(gaps <= allowed + 4 * np.fmin.reduce(errors))
         scale = np.maximum(_row_norms(claimed), gaps)
-        return float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0))
+        return Comparison(gaps, float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0)))
 
 
 def _row_norms(rows: Array) -> Array:

@@ -10,6 +10,8 @@ from tfmcert.errors import InputError
 Array = NDArray[np.float64]
 
 MIN_LABELS = 3
+MIN_JOINT_LABELS = 6
+"""Fewer labels have next to no room for a joint residual, whatever the map."""
 
 
 def as_array(values: Any, name: str) -> Array:

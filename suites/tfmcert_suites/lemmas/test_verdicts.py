@@ -13,14 +13,17 @@ from tfmcert.black_box import designs
 from tfmcert.data.stream import Stream
 from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.sketch import sketch
-from tfmcert_controls import Control
-from tfmcert_controls.strategies import controls, labels
+from tfmcert_controls import Control, behind_min_max, faint
+from tfmcert_controls.hazards import IllConditioned
+from tfmcert_controls.strategies import controls, ill_conditioned, labels
 from tfmcert_suites.lemmas.properties import SEEDED, tolerance
 
 METHODS = pytest.mark.parametrize("method", ["exact", "sketch"])
 GENERIC = labels(min_size=12, shapes=["gaussian"])
 VARIED = labels(min_size=8, shapes=["gaussian", "heavy-tailed", "tied"], dtypes=[torch.float64])
 SEEDS = st.integers(0, 1000)
+VERDICTS = {"affine": "none-found", "separable": "nonlinear", "coupled": "joint"}
+BUDGET: dict[str, Any] = {"exact": {}, "sketch": {"products": 12}}
 
 
 @SEEDED
@@ -33,7 +36,7 @@ def test_engines_match_the_closed_form(control: Control, engine: Any) -> None:
 @SEEDED
 @given(control=controls("affine"))
 def test_nothing_is_found_in_an_affine_map(method: Any, control: Control) -> None:
-    result = tfmcert.certify(control, control.labels, method, products=12)
+    result = tfmcert.certify(control, control.labels, method, **BUDGET[method])
     assert (result.verdict, result.a_t_share, result.x_sep_share) == ("none-found", 0, 0), result.reason
 
 
@@ -41,7 +44,7 @@ def test_nothing_is_found_in_an_affine_map(method: Any, control: Control) -> Non
 @SEEDED
 @given(control=controls("separable"))
 def test_a_separable_map_is_never_joint(method: Any, control: Control) -> None:
-    result = tfmcert.certify(control, control.labels, method, products=12)
+    result = tfmcert.certify(control, control.labels, method, **BUDGET[method])
     assert result.verdict in ("nonlinear", "none-found"), result.reason
     assert result.x_sep_lower <= result.floor
 
@@ -50,8 +53,32 @@ def test_a_separable_map_is_never_joint(method: Any, control: Control) -> None:
 @settings(SEEDED, max_examples=50)
 @given(control=controls(at=GENERIC, max_strength=10))
 def test_each_class_gets_its_verdict(method: Any, control: Control) -> None:
-    expected = {"affine": "none-found", "separable": "nonlinear", "coupled": "joint"}[control.kind]
-    assert tfmcert.certify(control, control.labels, method, products=12).verdict == expected
+    assert tfmcert.certify(control, control.labels, method, **BUDGET[method]).verdict == VERDICTS[control.kind]
+
+
+@METHODS
+@pytest.mark.filterwarnings("ignore:falling back")
+@settings(SEEDED, max_examples=25)
+@given(g=ill_conditioned(st.one_of(controls("affine"), controls("separable"))))
+def test_ill_conditioning_gives_no_false_verdict(method: Any, g: IllConditioned) -> None:
+    verdict = tfmcert.certify(g, g.control.labels, method, **BUDGET[method]).verdict
+    assert verdict not in {"affine": ("joint", "nonlinear"), "separable": ("joint",)}[g.control.kind]
+
+
+@METHODS
+@settings(SEEDED, max_examples=6)
+@given(y=GENERIC, seed=SEEDS)
+def test_a_faint_interaction_is_found(method: Any, y: torch.Tensor, seed: int) -> None:
+    control = faint(y, 1e-3 if y.dtype == torch.float32 else 1e-11, seed)
+    assert tfmcert.certify(control, y, method, **BUDGET[method]).verdict == "joint"
+
+
+@METHODS
+@settings(SEEDED, max_examples=10)
+@given(control=controls(at=GENERIC))
+def test_each_class_gets_its_verdict_behind_min_max(method: Any, control: Control) -> None:
+    result = tfmcert.certify(behind_min_max(control), control.labels, method, scaling="min-max", **BUDGET[method])
+    assert result.verdict == VERDICTS[control.kind], result.reason
 
 
 @settings(SEEDED, max_examples=300)
@@ -106,4 +133,4 @@ class _AsEstimator:
 def test_each_class_gets_its_verdict_as_a_black_box(control: Control) -> None:
     y = control.labels.numpy()
     result = tfmcert.certify_estimator(_AsEstimator(control), np.zeros((len(y), 1)), y, np.zeros((1, 1)))
-    assert result.verdict == {"affine": "none-found", "separable": "nonlinear", "coupled": "joint"}[control.kind]
+    assert result.verdict == VERDICTS[control.kind]

@@ -41,17 +41,19 @@ def _certify(case: Case) -> Result:
     values |= {"queries": [_measured(query) for query in found.queries]}
     values |= {"floors": [float(f"{query.floor:.3g}") for query in found.queries]}
     if found.hessians is not None:
-        values["pictures"] = [asdict(picture) for picture in pictures(found.hessians[0], to_numpy(case.y))]
+        values["pictures"] = [asdict(picture) for picture in pictures(found.hessians[0], to_numpy(case.y)[found.rows])]
+    # A sketch that stopped at its first joint query has not met the others.
+    taken = (found.fingerprint or fingerprint(case.g, case.y)) if case.for_gate else None
     update = {
         "engine": found.engine or found.method,
-        "fingerprint": Operators(**asdict(fingerprint(case.g, case.y, found.hessians))) if case.for_gate else None,
+        "fingerprint": Operators(**asdict(taken)) if taken else None,
         "hessians": found.hessians if case.setting.save_hessians else None,
     }
     return result.model_copy(update=update).adding(values, SKETCH, kept=("floors",))
 
 
 def _measured(figures: Figures) -> dict[str, float]:
-    """Without the estimates that a sketch which stopped early did not make."""
+    """Leave out the estimates that a sketch which stopped early did not make."""
     values = {field.name: getattr(figures, field.name) for field in fields(Figures)}
     return {name: value for name, value in values.items() if isfinite(value)}
 

@@ -1,0 +1,147 @@
+"""The noise floor: what a certificate must exceed, and the tests that its evidence must survive."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfmcert.certification.figures import MARGIN, noise_floor
+from tfmcert.certification.finite_moves import FiniteMoves
+from tfmcert.derivatives.audit import Audit, Mix
+from tfmcert.errors import AssumptionError
+from tfmcert.geometry.certificates import norm
+from tfmcert.geometry.manifold import Array, TangentSpace
+from tfmcert.geometry.probes import rademacher
+from tfmcert.geometry.seen import Seen
+
+Residual = Callable[[Seen], Array]
+"""What is left of some products after a null class has explained all that it can."""
+
+FAR, NEAR = 2.0**-6, 2.0**-14
+"""A replay moves each label by this many deviations. The first outgrows rounding; the second crosses few kinks."""
+REPLAYS = 8
+"""Noise from a single rounded number repeats itself by chance about one time in five."""
+RELATED = 0.5
+"""Evidence that changes by less has not been drawn anew."""
+
+
+def joint_residual(seen: Seen) -> Array:
+    return seen.joint_residual
+
+
+def nonlinear_residual(seen: Seen) -> Array:
+    return seen.nonlinear_residual
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Hessian products of the mix by plain autograd, at labels moved by a few roundings."""
+
+    combinations: Array
+    """Shape (k, repeats). Each column combines the audit's directions into one that was repeated."""
+    products: Array
+
+    @classmethod
+    def take(cls, audit: Audit, mix: Mix, miss: float) -> "Repeat":
+        """Rounded labels `miss` the sphere, so the move changes their mean and norm as well as each value."""
+        labels, count, least = audit.labels, audit.directions.shape[1], 2 * audit.roundoff
+        signs = rademacher(len(labels), 1, np.random.default_rng(0))[:, 0]
+        moved = labels * (1 + max(least, miss) + least * signs) + max(least, miss) * audit.spread
+        # Only this repeat sees the error of a miss, so a larger miss than rounding gets every direction.
+        combinations = np.eye(count) if miss > least else np.full((count, 1), count**-0.5)
+        products = audit.products(moved, mix.weights, audit.directions @ combinations)
+        if not np.isfinite(products).all():
+            raise AssumptionError("the map is not finite: there is NaN or infinity in its curvature")
+        return cls(combinations, products)
+
+    def error(self, products: Array) -> float:
+        """Estimate the Frobenius norm of the error behind the mix's `products` (n, k), by E|Ev|^2 = |E|^2 / n."""
+        rows, repeats = self.products.shape
+        return norm(products @ self.combinations - self.products) * float(np.sqrt(rows / repeats))
+
+
+class Floors:
+    """Each query's floor, given the `products` (queries, n, k) of its Hessian with the audit's directions."""
+
+    def __init__(self, audit: Audit, mix: Mix, repeat: Repeat, products: Array) -> None:
+        self._audit, self._mix, self._products = audit, mix, products
+        self._mixed = mix.of(products)
+        self._gap = audit.check_curvature(mix, self._mixed)
+        self._finite_moves = FiniteMoves(audit)
+        self._noise = repeat.error(self._mixed)
+        self.raised = False
+        """Whether some evidence cleared rounding and then failed its test."""
+
+    def of(self, query: int, seen: Seen, x_sep: float, a_t: float, hessian_norm: float) -> float:
+        """Return the floor of rounding, raised above each certificate whose evidence is not confirmed."""
+        floor = rounding_floor(self._audit, query, hessian_norm, self._noise / abs(self._mix.weights[query]))
+        for residual, certificate, require_support in (
+            (joint_residual, x_sep, self._finite_moves.require_interaction),
+            (nonlinear_residual, a_t, self._finite_moves.require_curvature),
+        ):
+            if certificate <= floor:
+                continue
+            if self._gradients_confirm(query, residual) or (
+                (change := self._replay(query, seen, residual, certificate)) < 1 / MARGIN
+            ):
+                require_support(query, certificate)
+                break
+            floor, self.raised = MARGIN * change * certificate, True
+        return floor
+
+    def _gradients_confirm(self, query: int, residual: Residual) -> bool:
+        """Decide whether the audit's finite differences show the same evidence.
+
+        They divide rounding by a small step, and lack whatever an offset swallowed, so noise cannot match them.
+        """
+        audit, own = self._audit, self._mix.weights[query] * self._products[query]
+        shown = min(norm(residual(Seen(audit.space, audit.directions, products))) for products in (own, self._mixed))
+        if self._gap < shown <= MARGIN * self._gap:  # a near miss, which is worth four more gradients
+            self._gap = min(self._gap, audit.distance_at_longer_step(self._mix, self._mixed))
+        return shown > MARGIN * self._gap
+
+    def _replay(self, query: int, seen: Seen, residual: Residual, certificate: float) -> float:
+        """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
+        witness = _witness(seen, residual)
+        change = _change(self._audit, query, witness, residual, FAR, RELATED)
+        # An offset can swallow the near step, but then it parts the gradient from the predictions as well.
+        margin = 1 if change < RELATED else MARGIN
+        if change >= 1 / MARGIN and certificate > margin * self._audit.slope_gaps[query]:
+            return min(change, _change(self._audit, query, witness, residual, NEAR, 1 / MARGIN))
+        return change
+
+
+def rounding_floor(audit: Audit, query: int, hessian_norm: float, noise: float = 0.0) -> float:
+    return noise_floor(audit.roundoff, float(noise), hessian_norm, norm(audit.gradients[query]), audit.spread)
+
+
+def _witness(seen: Seen, residual: Residual) -> Seen:
+    """Keep the direction that carries most of the residual, and a random one, without which a diagonal fits all."""
+    left = residual(seen)
+    leading = np.linalg.svd(left / norm(left), full_matrices=False)[2][0]
+    pair = np.linalg.qr(np.column_stack([leading, np.random.default_rng(0).standard_normal(len(leading))]))[0]
+    return Seen(seen.space, seen.directions @ pair, seen.products @ pair)
+
+
+def _change(audit: Audit, query: int, witness: Seen, residual: Residual, step: float, limit: float) -> float:
+    """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
+
+    Each point has its own corrections, so the null part of the Hessian cancels however much it varies. Real
+    evidence then changes in proportion to the step, and noise is drawn anew. A change of `limit` ends the search.
+    """
+    generator, reference, worst = np.random.default_rng(0), residual(witness), 0.0
+    centre, selected = audit.labels.mean(), np.eye(len(audit.sizes))[query]
+    for _ in range(REPLAYS):
+        moved = audit.labels - centre + step * audit.spread * audit.space.project(generator.normal(size=len(audit.y)))
+        labels = centre + moved * audit.spread / moved.std()
+        space = TangentSpace(audit.as_labels(labels))
+        left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
+        directions = left @ right  # the nearest orthonormal ones that are tangent there
+        factor = generator.uniform(1, 2)  # it redraws every rounding of the backward passes
+        products = audit.products(labels, factor * selected, directions) / factor
+        if not np.isfinite(products).all() or not reference.any():
+            return 1.0
+        worst = max(worst, norm(residual(Seen(space, directions, products)) - reference) / norm(reference))
+        if worst >= limit:
+            break
+    return worst
