@@ -95,7 +95,7 @@ def grid(tmp_path):
         lines = dict(line.split(" = ") for line in SMALL.strip().splitlines())
         lines |= {key: repr(value) for key, value in changes.items()}
         path = tmp_path / "grid.toml"
-        path.write_text("".join(f"{key} = {value}\n" for key, value in lines.items()) + extra)
+        path.write_text("".join(f"{key} = {value}\n" for key, value in lines.items() if value != "None") + extra)
         return path
 
     return write

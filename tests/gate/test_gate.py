@@ -133,7 +133,7 @@ def test_a_failure_names_what_differs(cli, grid, tmp_path):
     baseline = tmp_path / "baseline.json"
     cli("run", grid(contexts=1), "--out", tmp_path / "old")
     cli("gate", tmp_path / "old", "--update-baseline --baseline", baseline)
-    assert baseline.stat().st_size < 6000
+    assert baseline.stat().st_size < 10_000
     edit(baseline, lambda b: b["records"][0]["inputs"].update(platform="Darwin arm64", packages={"tabdpt": "1.1"}))
     same = cli("gate", tmp_path / "old", "--baseline", baseline)
     assert (same.code, "platform: Darwin arm64 ->" in same.out) == (0, True)
@@ -185,7 +185,13 @@ def test_names_stay_text_in_every_output(cli, grid, tmp_path):
     page = (tmp_path / "out" / "report.html").read_text()
     assert "<script" not in page
     assert page.count('src="data:image/png') == page.count("src=") == 4
-    headings = ["&lt;script&gt;", "Baseline against candidate", "From the Hessian", "Where the interaction arises"]
+    headings = [
+        "&lt;script&gt;",
+        "What to do next",
+        "Baseline against candidate",
+        "From the Hessian",
+        "Where the interaction arises",
+    ]
     assert sorted(headings, key=page.index) == headings
 
 

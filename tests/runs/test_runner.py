@@ -25,7 +25,9 @@ def records(folder):
 
 
 def without_timing(folder):
-    return {name: {**record, "seconds": 0, "made": None} for name, record in records(folder).items()}
+    return {
+        name: {**record, "seconds": 0, "made": None, "peak_memory": None} for name, record in records(folder).items()
+    }
 
 
 def test_a_record_holds_its_provenance_and_its_hessians(cli, grid, tmp_path):

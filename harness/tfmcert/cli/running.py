@@ -3,6 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,15 +23,12 @@ def measure_now(*settings: "Setting", memory: str | None = None) -> list[list["R
     """Each setting's records, for a command that shows them and stores nothing."""
     from tfmcert.measure.pipeline import Request, measure
 
-    budget = memory_bytes(memory)
+    budget, warn = memory_bytes(memory), cache(lambda caveat: note(f"warning: {caveat}"))
     with progress_bar(settings[0].name) as progress, redirect_stdout(sys.stderr):  # An estimator may print.
-        found = [
-            measure(setting, Request(budget, part(progress, index, len(settings)), for_gate=False))
+        return [
+            measure(setting, Request(budget, part(progress, index, len(settings)), for_gate=False, warn=warn))
             for index, setting in enumerate(settings)
         ]
-    for warning in dict.fromkeys(warning for records in found for record in records for warning in record.warnings):
-        note(f"warning: {warning}")
-    return found
 
 
 def execute(

@@ -19,6 +19,8 @@ class Differences:
     same: list[str]
     """The aspects that are known on both sides, and equal."""
     unknown: list[str]
+    moved: set[str]
+    """The aspects of the changes."""
 
 
 def differences(baseline: list[Record], current: list[Record]) -> Differences:
@@ -43,7 +45,9 @@ def differences(baseline: list[Record], current: list[Record]) -> Differences:
     same = [aspect for aspect in ASPECTS if aspect in compared - unknown - moved and aspect != "features"]
     if "features" in unknown | moved:
         same = ["labels" if aspect == "data" else aspect for aspect in same]
-    return Differences(list(changes), same, [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved])
+    return Differences(
+        list(changes), same, [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved], moved
+    )
 
 
 def _doubted(record: Record, inputs: Inputs) -> set[str]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tfmcert.gate.differences import Differences, differences
+from tfmcert.gate.drift import incomparable
+from tfmcert.gate.first_layer import UNALIGNED, Location, locate
 from tfmcert.measure.checks import Check
 from tfmcert.measure.record import Record
 
@@ -28,6 +30,16 @@ class SettingOutcome:
     def differences(self) -> Differences:
         return differences(self.baseline, self.records)
 
+    @cached_property
+    def location(self) -> Location | None:
+        """Where the change enters, if a result has drifted or can no longer be had."""
+        if not any(check.key == "complete" or check.key.startswith("drift.") for check in self.failures):
+            return None
+        for old, new in zip(self.baseline[:1], self.records, strict=False):
+            if old.inputs and new.inputs and old.result and new.result and not incomparable(old.inputs, new.inputs):
+                return locate(old.result, new.result)
+        return None
+
     @property
     def weights(self) -> str:
         return next((record.inputs.weights.description for record in self.records if record.inputs), "not loaded")
@@ -48,7 +60,7 @@ class SettingOutcome:
         lines = [f"{self.name} ({self.weights}):"]
         for check in self.failures:
             lines += [f"  {check.message}", *(f"    {note}" for note in check.notes)]
-        return lines + [f"  {line}" for line in self.suspects]
+        return lines + [f"  {line}" for line in (*(self.location.explain() if self.location else ()), *self.suspects)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,12 @@ class GateOutcome:
     @property
     def passed(self) -> bool:
         return bool(self.settings) and not any(setting.failures for setting in self.settings)
+
+    @property
+    def first_layer(self) -> str | None:
+        """That of the first setting that can place its change."""
+        places = [setting.location.place for setting in self.settings if setting.location and setting.location.place]
+        return min(places, key=UNALIGNED.__eq__, default=None)
 
     @property
     def records(self) -> list[Record]:

@@ -112,6 +112,8 @@ class Record(Document):
     error: str | None = None
     warnings: list[str] = []
     seconds: float = 0.0
+    peak_memory: int | None = None
+    """That of the whole process meanwhile, in MiB."""
     threads: int | None = None
 
     @property

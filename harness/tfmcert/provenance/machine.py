@@ -1,13 +1,16 @@
-"""The hardware that a result was computed on, and the precision that a network really ran in."""
+"""The hardware that a result was computed on, and the precision and memory that were really used."""
 
 import platform
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from tfmcert.provenance import UNKNOWN
@@ -49,3 +52,31 @@ def watching_precision() -> Iterator[Precision]:
     precision = Precision()
     with torch.nn.modules.module.register_module_forward_hook(precision.note):
         yield precision
+
+
+@dataclass
+class Memory:
+    peak: float = 0.0
+    """The most that the process had resident, in MiB."""
+
+
+@contextmanager
+def watching_memory(interval: float = 0.01) -> Iterator[Memory]:
+    """It is sampled, because the system's own high-water mark cannot be reset between settings everywhere."""
+    memory, process, done = Memory(), psutil.Process(), threading.Event()
+
+    def sample() -> None:
+        memory.peak = max(memory.peak, process.memory_info().rss / 2**20)
+
+    def watch() -> None:
+        while not done.wait(interval):
+            sample()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield memory
+    finally:
+        done.set()
+        watcher.join()
+        sample()

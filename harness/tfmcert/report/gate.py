@@ -74,11 +74,14 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
             "figures": Summary(setting.records).figures,
             "checks": [asdict(check) for check in setting.checks],
             "differences": setting.differences.changes,
+            "first_layer": setting.location and setting.location.place,
+            "drift_by_depth": setting.location and setting.location.depths,
+            "moved_tensors": setting.location and setting.location.tensors,
             "unknown": setting.differences.unknown,
         }
         for setting in outcome.settings
     ]
-    return {"passed": outcome.passed, "settings": settings}
+    return {"passed": outcome.passed, "first_layer": outcome.first_layer, "settings": settings}
 
 
 def junit(outcome: GateOutcome) -> str:
@@ -108,5 +111,6 @@ def markdown(outcome: GateOutcome) -> str:
         if setting.failures:
             lines += ["", f"**{literal(setting.name)}**", ""]
             lines += [f"- {literal(check.message)}" for check in setting.failures]
-            lines += [f"- {literal(line)}" for line in setting.suspects]
+            where = [setting.location.sentence] if setting.location else []
+            lines += [f"- {literal(line)}" for line in (*where, *setting.suspects)]
     return "\n".join(lines) + "\n\n"

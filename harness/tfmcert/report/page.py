@@ -1,17 +1,22 @@
 """A run as one HTML page with no outside resources."""
 
 import base64
+from collections.abc import Iterator, Sequence
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.image import imsave
 
 from tfmcert.gate.outcome import GateOutcome, SettingOutcome
+from tfmcert.measure.catalogue import catalogue
+from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.measure.record import Record
 from tfmcert.report.gate import conclusion
+from tfmcert.report.history import History
+from tfmcert.report.html import fill
 from tfmcert.report.summary import Summary, comparison
-from tfmcert.report.text import figure, printable
 from tfmcert.verdict import MEANING
 
 CAPTIONS = {
@@ -20,44 +25,46 @@ CAPTIONS = {
     "T": ("T, of size A_T", "less the isotropic part"),
     "residual": ("Residual, of size X_sep", "less the one-label-at-a-time part"),
 }
+HEADLINES = ("x_sep_share", "effect", "nmse", "log_loss")
+MAX_PANELS = 24
+"""Plots are slow to draw, so only this many settings get their measurements' own, the failing ones first."""
 
 
-def render(outcome: GateOutcome, title: str) -> str:
-    environment = Environment(
-        loader=PackageLoader("tfmcert", "report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["figure"] = figure
-    sections = {(s.model, s.dataset): _section(index, s) for index, s in enumerate(outcome.settings)}
-    verdicts = {section["summary"].verdict for section in sections.values()}
-    page = environment.get_template("page.html").render(
+def render(outcome: GateOutcome, title: str, run: Sequence[SettingRun] = ()) -> str:
+    """With the `run` behind the outcome, a series of checkpoints in it is drawn too."""
+    ordered = sorted(outcome.settings, key=lambda setting: not setting.failures)
+    sections = [_section(index, setting) for index, setting in enumerate(ordered)]
+    verdicts = {section["summary"].verdict for section in sections}
+    measured = {name for section in sections for name in section["summary"].figures}
+    history = History.of({title: run})
+    return fill(
+        "run.html",
         title=title,
         passed=outcome.passed,
         conclusion=conclusion(outcome),
-        models=list(dict.fromkeys(model for model, _ in sections)),
-        datasets=list(dict.fromkeys(dataset for _, dataset in sections)),
+        failing=[setting for setting in ordered if setting.failures],
         sections=sections,
-        compared=[section for section in sections.values() if section["baseline"]],
+        columns=[catalogue().figure(name) for name in HEADLINES if name in measured],
+        compared=any(section["baseline"] for section in sections),
         meanings={verdict: meaning for verdict, meaning in MEANING.items() if verdict in verdicts},
+        history=history if len(history.points) > 1 else None,
     )
-    return printable(page)
 
 
 def _section(index: int, setting: SettingOutcome) -> dict[str, Any]:
     summary, baseline = Summary(setting.records), Summary(setting.baseline) if setting.baseline else None
     pictures = summary.results[0].details.get("pictures", []) if summary.results else []
+    record = next((record for record in setting.records if record.inputs), None)
     return {
         "anchor": f"setting-{index}",
         "setting": setting,
         "summary": summary,
         "baseline": baseline,
-        "size": "effect" if summary.engine == "black-box" else "x_sep_share",
-        "drift": {check.key: check for check in setting.checks},
-        "rows": comparison([baseline, summary] if baseline else [summary]),
-        "inputs": next((record.inputs for record in setting.records if record.inputs), None),
+        "checks": {check.key: check for check in setting.checks},
+        "rows": comparison([baseline, summary] if baseline else [summary]) if summary.results else [],
+        "record": record,
+        "warnings": list(dict.fromkeys(warning for one in setting.records for warning in one.warnings)),
+        "panels": list(_panels(record, summary)) if index < MAX_PANELS else [],
         "pictures": [
             {
                 "caption": CAPTIONS[p["name"]],
@@ -69,6 +76,13 @@ def _section(index: int, setting: SettingOutcome) -> dict[str, Any]:
         ],
         "layers": _by_layer(summary),
     }
+
+
+def _panels(record: Record | None, summary: Summary) -> Iterator[Sheet | Plot]:
+    taken = record.inputs.options.get("measurements", ()) if record and record.inputs else ()
+    for measurement in catalogue().measurements.values():
+        if measurement.name in taken and measurement.panels and summary.results and summary.verdict != "undecided":
+            yield from measurement.panels(summary.results)
 
 
 def _png(cells: list[list[int]]) -> str:

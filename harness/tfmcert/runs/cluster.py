@@ -21,7 +21,6 @@ from tfmcert.derivatives.memory import budget
 from tfmcert.errors import InputError, UnavailableError, summary
 from tfmcert.measure.bench import Bench
 from tfmcert.measure.pipeline import Request
-from tfmcert.progress import Progress
 from tfmcert.runs.supplies import Supplies
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 
@@ -51,14 +50,14 @@ class Cluster:
     def __init__(self, workers: int | None, scheduler: str | None) -> None:
         self._workers, self._scheduler = workers, scheduler
 
-    def __call__(self, units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Attempt]]:
+    def __call__(self, units: list[Unit], request: Request) -> Iterator[tuple[Unit, Attempt]]:
         with ExitStack() as stack:
             client = self._local(stack) if self._workers else self._remote(stack)
             supplies = None if self._workers else Supplies([unit.setting for unit in units], stack)
             if supplies:
                 stack.callback(_quietly, supplies.clear, client)
-            for done, finished in enumerate(self._dispatch(client, supplies, units, memory), start=1):
-                progress(done / len(units))
+            for done, finished in enumerate(self._dispatch(client, supplies, units, request.memory), start=1):
+                request.progress(done / len(units))
                 yield finished
 
     def _dispatch(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,8 +18,8 @@ from tfmcert.progress import Progress, part, silent
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 from tfmcert.store.folder import Writer
 
-Executor = Callable[[list[Unit], int | None, Progress], Iterable[tuple[Unit, Attempt]]]
-"""Does the units within a memory budget, and yields each one as it finishes."""
+Executor = Callable[[list[Unit], Request], Iterable[tuple[Unit, Attempt]]]
+"""Does the units, and yields each one as it finishes."""
 
 
 @dataclass
@@ -47,13 +48,13 @@ class Tally:
             self.undecided.append(record)
             return f"undecided: {record.result.reason}"
         self.measured += 1
-        return "; ".join([f"{record.result.verdict or 'measured'} ({record.seconds:.0f} s)", *record.warnings])
+        return f"{record.result.verdict or 'measured'} ({record.seconds:.0f} s)"
 
 
-def in_process(units: list[Unit], memory: int | None, progress: Progress) -> Iterator[tuple[Unit, Attempt]]:
+def in_process(units: list[Unit], request: Request) -> Iterator[tuple[Unit, Attempt]]:
     bench = Bench()
     for index, unit in enumerate(units):
-        yield unit, attempt(unit, bench, Request(memory, part(progress, index, len(units))))
+        yield unit, attempt(unit, bench, replace(request, progress=part(request.progress, index, len(units))))
 
 
 def run(
@@ -73,12 +74,18 @@ def run(
     with _exclusively(folder, say):
         writer, tally = Writer(folder, settings, vouched), Tally()
 
+        @cache
+        def warn(caveat: str) -> None:
+            say(f"warning: {caveat}")
+
         def finish(setting: Setting, index: int, done: Attempt) -> None:
             writer.add(setting, index, done.record)
+            for caveat in done.record.warnings if done.record else ():
+                warn(caveat)
             say(f"{setting.name}, context {index}: {tally.count(done)}")
 
         units = list(_units(settings, writer, finish))
-        for unit, done in executor(units, memory, progress) if units else ():
+        for unit, done in executor(units, Request(memory, progress, warn=warn)) if units else ():
             finish(unit.setting, unit.index, done)
         writer.end()
         return tally

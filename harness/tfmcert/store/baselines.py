@@ -36,8 +36,9 @@ def write_baseline(records: Iterable[Record], path: Path) -> None:
     """The caller has gated the records. Their details and timings are left out."""
     if path.is_file():
         files.read(path, Baseline)  # A newer format, or a file that is something else, is never overwritten.
+    untimed = {"seconds": 0.0, "peak_memory": None, "threads": None}
     kept = [
-        record.model_copy(update={"result": result.model_copy(update={"details": {}}), "seconds": 0.0, "threads": None})
+        record.model_copy(update={"result": result.model_copy(update={"details": {}}), **untimed})
         for record in records
         if (result := record.result)
     ]
