@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= 2
 
-.PHONY: demo test lint benchmarks-quick miniatures
+.PHONY: demo test lint docs benchmarks-quick miniatures
 
 demo: .venv/tabicl.stamp
 	$(BIN)/tfmcert certify tabicl-v2 --data diabetes --weights miniature --beside untrained --contexts 1
@@ -16,6 +16,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/python -m tfmcert_suites.reference > docs/figures.md
 
 # Once each, to show that they still run. docs/performance.md has the full forms.
 benchmarks-quick: export OMP_NUM_THREADS = 1

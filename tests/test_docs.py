@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from tfmcert.grid.reading import read_grid
+from tfmcert_suites import reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -45,3 +46,7 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}" in target.read_text().lower()
+
+
+def test_the_reference_of_figures_is_current():
+    assert (ROOT / "docs/figures.md").read_text() == reference.page(), "run `make docs`"

@@ -169,3 +169,54 @@ def test_changing_one_threshold_keeps_the_others(grid):
 def test_weights_that_nothing_would_run_on_are_refused(grid):
     with pytest.raises(tfmcert.InputError, match="nothing would run on pretrained"):
         read_grid(grid('variants = [{ name = "u", weights = "untrained" }]'), changes={"weights": "pretrained"})
+
+
+TWO_VARIANTS = 'variants = [{ name = "a" }, { name = "b", models = ["tabfm"], datasets = ["pol"] }]\n'
+
+
+@pytest.mark.parametrize(
+    ("extra", "changes", "cause"),
+    [
+        (TWO_VARIANTS + 'overrides = { model = "tabfm", dataset = "diabetes" }', {}, "reaches no setting"),
+        ('overrides = { dataset = "diabetse" }', {"datasets": ["diabetes"]}, "did you mean 'diabetes'"),
+        ('overrides = { model = "tabdtp-v1.2" }', {"models": ["tabfm"]}, "unknown model in an override"),
+    ],
+)
+def test_an_override_that_reaches_nothing_is_refused(grid, extra, changes, cause):
+    with pytest.raises(tfmcert.InputError, match=cause):
+        read_grid(grid(extra), changes=changes)
+
+
+def test_an_override_lands_on_the_name_that_it_spells(tmp_path):
+    tables = '[{ data = "diabetes", name = "Sales" }, { data = "pol", name = "sales" }]'
+    text = f'models = "tabfm"\ndatasets = {tables}\noverrides = {{ dataset = "%s", rows = 9 }}'
+    (path := tmp_path / "grid.toml").write_text(text % "sales")
+    assert [setting.rows for setting in read_grid(path)] == [256, 9]
+    path.write_text(text % "SALES")
+    with pytest.raises(tfmcert.InputError, match="spell it exactly"):
+        read_grid(path)
+
+
+def test_a_sweep_crosses_the_estimators_options(grid):
+    settings = read_grid(grid('estimator.a = 1\nsweep = { b = [1, 2], c = ["x", { d = [true] }] }'))
+    assert [setting.estimator for setting in settings[1::2]] == [{"a": 1, "b": b, "c": {"d": [True]}} for b in (1, 2)]
+    assert settings[0].dataset == "diabetes [b=1, c=x]"
+
+
+@pytest.mark.parametrize("weights", ["run", "run/*.ckpt", ["run/step-9.ckpt", "run/step-1?.ckpt", "run/step-100.ckpt"]])
+def test_a_series_of_checkpoints_is_in_natural_order(grid, tmp_path, weights):
+    (tmp_path / "run").mkdir()
+    for name in ("step-100.ckpt", "step-9.ckpt", "step-10.ckpt", "log.txt"):
+        (tmp_path / "run" / name).touch()
+    settings = read_grid(grid(weights=weights))
+    assert [setting.step for setting in settings] == ["step-9.ckpt", "step-10.ckpt", "step-100.ckpt"]
+    assert settings[0].weights == str(tmp_path / "run" / "step-9.ckpt")
+
+
+def test_a_checkpoint_that_is_a_folder_is_no_series(grid):
+    from tfmcert.models.weights import MINIATURES
+
+    (setting,) = read_grid(grid(models=["tabfm"], weights=str(MINIATURES / "tabfm")))
+    assert setting.dataset == "diabetes"
+    with pytest.raises(tfmcert.InputError, match="no checkpoint matches"):
+        read_grid(grid(weights="none/*.ckpt"))
