@@ -196,7 +196,7 @@ def test_names_stay_text_in_every_output(cli, grid, tmp_path):
 
 
 def test_planted_regressions_are_caught():
-    outcomes = dict(regressions.outcomes(rows=32, queries=2, contexts=1, half_trained=None))
+    outcomes = dict(regressions.outcomes(rows=16, queries=1))
     assert outcomes.pop("nothing").passed
     assert [name for name, outcome in outcomes.items() if outcome.passed] == []
     assert len(outcomes) == 6

@@ -52,7 +52,7 @@ def locate(old: Result, new: Result) -> Location | None:
     depths = {
         "input" if point == points[0] else _name(point) or "output": drift
         for point, drift in drifts.items()
-        if point == points[0] or not point.startswith("in")
+        if point == points[0] or (now[point][0] and not point.startswith("in"))
     }
     # An inner module may be handed a further tensor, such as a mask, and still do the same.
     resized = {point for point in points if point not in drifts and (point == points[0] or not point.startswith("in"))}

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tfmcert.errors import UnavailableError, summary
-from tfmcert.measure.declarations import Declared, Figure, Measurement, Method, Option, SubjectKind
+from tfmcert.measure.declarations import METHODS, Declared, Figure, Measurement, Method, Option, SubjectKind
 from tfmcert.measure.record import Result
 from tfmcert.verdict import pooled
 
@@ -48,6 +48,7 @@ class Catalogue:
 @cache
 def catalogue() -> Catalogue:
     found = [declared for package in BUILT_IN for declared in _declared_in(import_module(package))]
+    found.sort(key=lambda one: METHODS.index(one.name) if one.name in METHODS else len(METHODS))
     for entry in sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):
         try:
             found += _declared_in(entry.load())

@@ -1,6 +1,6 @@
 """What to do about a setting that failed."""
 
-from tfmcert.gate.first_layer import AFTER, BEFORE
+from tfmcert.gate.first_layer import AFTER, BEFORE, UNALIGNED
 from tfmcert.gate.outcome import SettingOutcome
 
 BY_PLACE = {
@@ -19,6 +19,8 @@ def next_steps(setting: SettingOutcome) -> list[str]:
     kinds = dict.fromkeys(check.key.partition(".")[0] for check in setting.failures)
     place = setting.location.place if setting.location else None
     steps = [BY_PLACE[place]] if place in BY_PLACE else []
+    if place and place not in (*BY_PLACE, UNALIGNED):
+        steps.append(f"Look at what changed in the code and the weights of {place}.")
     steps += [BY_KIND[kind] for kind in kinds if kind in BY_KIND]
     if setting.baseline and kinds.keys() - {"complete", "baseline"}:
         if "code" in setting.differences.moved:

@@ -25,6 +25,8 @@ Runs = Mapping[str, Sequence[SettingRun]]
 COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#6b4c9a", "#8c6d31", "#1d2433")
 GREY, RED = "#b4bac6", "#c8281e"
 OF_THE_RUN = {"record.seconds": ("time per context", "s"), "record.peak_memory": ("peak memory of the process", "MiB")}
+OF_THE_INSTRUMENT = ("floor", "products", "fits")
+"""These say how tfmcert worked, and nothing of the model."""
 STANDS_OUT, LEAST_STEP, LEAST_NOISY_STEP, MAX_TICKS = 4, 0.01, 0.3, 12
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
@@ -107,7 +109,7 @@ class History:
 
 def _figures(summary: Summary) -> dict[str, float]:
     shown = {name: x for name, x in summary.figures.items() if x is not None and catalogue().figure(name).shown}
-    own = {name: value for name, value in shown.items() if not summary.restates(name)}
+    own = {name: value for name, value in shown.items() if not summary.restates(name) and name not in OF_THE_INSTRUMENT}
     peak = max(record.peak_memory or 0 for record in summary.records)
     return (
         own

@@ -2,22 +2,20 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import typer
 
+from tfmcert.gate.drift import OPERATORS
 from tfmcert.gate.judging import gate, results_of
 from tfmcert.gate.outcome import GateOutcome
+from tfmcert.measure.catalogue import averaged
 from tfmcert.measure.setting import Setting
-from tfmcert.models import registry
-from tfmcert.models.adapter import Replay
 from tfmcert.models.weights import resolve
 from tfmcert.runs.runner import run
 from tfmcert.store.baselines import read_baseline
@@ -42,33 +40,6 @@ def _attention(change: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor
     return mock.patch.object(attention, "F", Edited())
 
 
-@contextmanager
-def _frozen_scores() -> Iterator[None]:
-    """Scores are cached at the observed labels and replayed, so every prediction stays as it was."""
-
-    def freeze(replay: Replay) -> Replay:
-        cached: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-        def remember(q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            cached.append((q.detach(), k.detach()))
-            return q, k
-
-        with _attention(remember):
-            replay.predict(replay.labels)
-
-        def predict(labels: torch.Tensor) -> torch.Tensor:
-            supply = iter(cached)
-            with _attention(lambda q, k: next(supply)):
-                return replay.predict(labels)
-
-        return replace(replay, predict=predict)
-
-    adapter = registry.BUILT_IN[MODEL]
-    original = adapter.replay
-    with mock.patch.object(adapter, "replay", lambda *args: freeze(original(*args))):
-        yield
-
-
 def _edited(path: Path, change: Callable[[str, torch.Tensor], torch.Tensor]) -> str:
     checkpoint = torch.load(resolve(MODEL, "miniature").path, weights_only=True)
     checkpoint["state_dict"] = {name: change(name, value) for name, value in checkpoint["state_dict"].items()}
@@ -76,9 +47,7 @@ def _edited(path: Path, change: Callable[[str, torch.Tensor], torch.Tensor]) -> 
     return str(path)
 
 
-def outcomes(
-    rows: int, queries: int, contexts: int, half_trained: Path | None, data: str = "diabetes"
-) -> Iterator[tuple[str, GateOutcome]]:
+def outcomes(rows: int, queries: int, data: str = "diabetes") -> Iterator[tuple[str, GateOutcome]]:
     generator = torch.Generator().manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -88,15 +57,14 @@ def outcomes(
         plants: dict[str, tuple[str, Fault]] = {
             "nothing": ("miniature", nullcontext()),
             "1% weight noise": (noisy, nullcontext()),
-            **({"half-trained checkpoint": (str(half_trained.absolute()), nullcontext())} if half_trained else {}),
             "untrained checkpoint": ("untrained", nullcontext()),
             "first of two label sites cut": (cut, nullcontext()),
-            "attention scores frozen": ("miniature", _frozen_scores()),
+            "attention scores detached": ("miniature", _attention(lambda q, k: (q.detach(), k.detach()))),
             "attention softmax 5% hotter": ("miniature", _attention(lambda q, k: (q / 1.05, k))),
             "weights stored in bfloat16": (rounded, nullcontext()),
         }
         setting = Setting(
-            model=MODEL, data=data, label=data, weights="miniature", rows=rows, queries=queries, contexts=contexts
+            model=MODEL, data=data, label=data, weights="miniature", rows=rows, queries=queries, contexts=1
         )
         run([setting], folder / "baseline")
         for index, (name, (weights, fault)) in enumerate(plants.items()):
@@ -105,27 +73,18 @@ def outcomes(
             yield name, gate(read_run(folder / str(index)), read_baseline(folder / "baseline"))
 
 
-def _within_ten_percent(outcome: GateOutcome) -> bool:
-    """TabPFN's own release check, at rtol 0.1 and atol 1e-3. On standardized predictions, its strictest form."""
-    (setting,) = outcome.settings
-    old, new = (
-        np.array([result.fingerprint.predictions for result in results_of(records) if result.fingerprint])
-        for records in (setting.baseline, setting.records)
-    )
-    return old.shape == new.shape and np.allclose(new, old, rtol=0.1, atol=1e-3)
-
-
-def main(
-    half_trained: Annotated[Path | None, typer.Option(help="A checkpoint trained for half the steps.")] = None,
-    data: str = "kin8nm",
-    rows: int = 128,
-) -> None:
-    operators = "predictions", "sensitivities", "curvature"
-    print_header("planted", "gate", *operators, "10% prediction check")
-    for name, outcome in outcomes(rows, 4, 1, half_trained, data):
-        drift = {check.key.removeprefix("drift."): check.value for check in outcome.settings[0].checks}
-        peer = "passes" if _within_ten_percent(outcome) else "fails"
-        print_row([name, "passes" if outcome.passed else "fails", *(drift.get(o, "-") for o in operators), peer])
+def main(data: str = "kin8nm", rows: int = 128) -> None:
+    """The fair rival is a check of stored predictions at the gate's own tolerance, which is the first column."""
+    print_header("planted", "gate", *OPERATORS, "change of X_sep share", "first layer")
+    for name, outcome in outcomes(rows, 4, data):
+        (setting,) = outcome.settings
+        drift = {check.key: check.value for check in setting.checks}
+        old, new = (averaged(results_of(side)).get("x_sep_share") for side in (setting.baseline, setting.records))
+        status = "passes" if outcome.passed else "fails" if new is not None else "fails: undecided"
+        change = "-" if old is None or new is None else new - old
+        print_row(
+            [name, status, *(drift.get(f"drift.{o}", "-") for o in OPERATORS), change, outcome.first_layer or "-"]
+        )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,74 @@
+"""The pages in a real browser, at a phone's width and with 200 settings."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from selenium import webdriver
+
+from tfmcert.gate.judging import gate
+from tfmcert.measure.measured import SettingRun
+from tfmcert.report.history import render_history
+from tfmcert.report.page import render
+from tfmcert.store.folder import read_run
+
+CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
+pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="it needs chromium and chromedriver")
+QUIET = (
+    "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+)
+PHONE = 375
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = CHROMIUM
+    for flag in [*QUIET.split(), *["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
+        metrics = dict(width=PHONE, height=700, deviceScaleFactor=1, mobile=False)
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        yield driver
+
+
+def many(count, failing):
+    stored = read_run(Path(__file__).parents[1] / "fixtures/format-1/run")[0]
+
+    def copy(index):
+        limits = stored.setting.thresholds.model_copy(update={"max_nmse": 0 if index == failing else None})
+        label = f"<b>a_table_with_a_long_name_that_has_no_spaces_in_it_{index}"
+        return SettingRun(stored.setting.model_copy(update={"label": label, "thresholds": limits}), stored.records)
+
+    return [copy(index) for index in range(count)]
+
+
+def show(browser, page, path):
+    path.write_text(page, encoding="utf-8")
+    browser.get(path.as_uri())
+
+
+def assert_fits(browser):
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= PHONE
+    assert browser.execute_script("return document.images.length && [...document.images].every(i => i.naturalWidth)")
+    assert not browser.find_elements("tag name", "b")
+
+
+def test_the_one_failure_among_200_settings_is_on_the_first_screen(browser, tmp_path):
+    show(browser, render(gate(many(200, failing=137)), "run"), tmp_path / "report.html")
+    advice = browser.find_element("xpath", "//h4[.='What to do next']")
+    assert "_137" in browser.find_element("class name", "failure").text
+    assert advice.is_displayed()
+    assert advice.location["y"] < 700
+    browser.find_element("partial link text", "_it_150").click()
+    assert browser.find_element("css selector", ":target").is_displayed()
+    assert_fits(browser)
+
+
+def test_a_history_of_many_settings(browser, tmp_path):
+    runs = {f"v{index}": many(20, failing=index) for index in range(3)}
+    show(browser, render_history(runs, "history", {"v2": gate(runs["v2"])}), tmp_path / "history.html")
+    assert "The gate fails at v2" in browser.find_element("class name", "lead").text
+    assert_fits(browser)
