@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tfmcert.black_box.certification import certify_estimator as certify_estimator
     from tfmcert.certification.certify import certify as certify
     from tfmcert.certification.hessian import hessian as hessian
+    from tfmcert.contracts.profile import Profile as Profile
     from tfmcert.errors import InputError as InputError
     from tfmcert.errors import TfmcertError as TfmcertError
     from tfmcert.errors import TfmcertWarning as TfmcertWarning
@@ -19,10 +20,13 @@ if TYPE_CHECKING:
     from tfmcert.models.adapter import Replay as Replay
     from tfmcert.models.adapter import capture_call as capture_call
     from tfmcert.models.model import label_map as label_map
+    from tfmcert.models.profiles.checking import check_contracts as check_contracts
+    from tfmcert.models.profiles.checking import parametrize_with_contracts as parametrize_with_contracts
 
 _HOMES = {
     "Adapter": "models.adapter",
     "InputError": "errors",
+    "Profile": "contracts.profile",
     "Replay": "models.adapter",
     "TfmcertError": "errors",
     "TfmcertWarning": "errors",
@@ -30,9 +34,11 @@ _HOMES = {
     "certificates": "geometry.certificates",
     "certify": "certification.certify",
     "certify_estimator": "black_box.certification",
+    "check_contracts": "models.profiles.checking",
     "hessian": "certification.hessian",
     "joint_gain": "gain.trial",
     "label_map": "models.model",
+    "parametrize_with_contracts": "models.profiles.checking",
 }
 __all__ = list(_HOMES)
 

@@ -39,6 +39,8 @@ class Variant:
     """Arguments of its constructor."""
     call: Mapping[str, Any] = field(default_factory=dict)
     """Arguments of its `predict`."""
+    as_given: tuple[str, ...] = ()
+    """The profile's steady options that it leaves as the caller, or the package's default, has them."""
     like: "Variant | None" = None
     """For a route, the variant that it must agree with. The default is the estimator as it was given."""
     floor: float = FLOOR

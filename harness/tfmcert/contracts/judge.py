@@ -115,7 +115,7 @@ class Judge:
     def _table(self, contract: Contract, rounding: int = 0) -> Data:
         X, y, Q = tables.plain(**self.size(contract))
         if rounding:
-            move = _one_rounding(rounding)
+            move = _one_rounding(rounding, self.subject.rounding)
             if not contract.variant.hashes:
                 X, Q = move(X), move(Q)
             if not self._classes and (contract.variant.hashes or contract.rounding == "all"):
@@ -176,12 +176,7 @@ def _usual(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     return answer, answer
 
 
-def _one_rounding(seed: int) -> Callable[[Any], Any]:
-    """Moves each value to one of its two neighbours in float32."""
+def _one_rounding(seed: int, size: float) -> Callable[[Any], Any]:
+    """Moves each value up or down by this share of itself, to another that float32 holds."""
     draw = np.random.RandomState(seed)
-
-    def move(values: Any) -> Any:
-        towards = draw.choice(np.array([-np.inf, np.inf], dtype=np.float32), values.shape)
-        return np.nextafter(values.astype(np.float32), towards).astype(float)
-
-    return move
+    return lambda values: (values * (1 + size * draw.choice([-1, 1], values.shape))).astype(np.float32).astype(float)

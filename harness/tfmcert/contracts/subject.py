@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from sklearn.base import ClassifierMixin, clone, is_classifier
@@ -38,13 +38,15 @@ class Subject:
 
     def options(self, variant: Variant) -> dict[str, Any]:
         """What differs from the estimator as it was given."""
-        wanted = _merged(_merged(self.parameters, self.steady), variant.options)
-        named = {name: wanted[name] for name in (*self.steady, *variant.options)}
+        steady = {name: value for name, value in self.steady.items() if name not in variant.as_given}
+        wanted = _merged(_merged(self.parameters, steady), variant.options)
+        named = {name: wanted[name] for name in (*steady, *variant.options)}
         return {name: value for name, value in named.items() if repr(value) != repr(self.parameters.get(name, ...))}
 
     def call(self, variant: Variant) -> dict[str, Any]:
         seeds = {"seed": 0} if "seed" in predict_parameters(self.estimator) else {}
-        return {**seeds, **self.profile.steady.call, **variant.call}
+        steady = {name: value for name, value in self.profile.steady.call.items() if name not in variant.as_given}
+        return {**seeds, **steady, **variant.call}
 
     def make(self, variant: Variant) -> Any:
         options = copy.deepcopy(self.options(variant))
@@ -59,6 +61,14 @@ class Subject:
             else:
                 setattr(made, name, value)
         return made
+
+    @cached_property
+    def rounding(self) -> float:
+        """The relative size of one rounding: float32's, unless an option or a network that it holds is coarser."""
+        values = [*self.parameters.values(), *getattr(self.estimator, "__dict__", {}).values()]
+        dtypes = [str(each.dtype) for value in values if hasattr(value, "named_buffers") for each in value.parameters()]
+        named = [str(value) for value in self.parameters.values() if type(value).__name__ in ("str", "dtype")]
+        return 2.0**-7 if any(name.endswith(("float16", "autocast")) for name in (*dtypes, *named)) else 2.0**-23
 
     @property
     def reader(self) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from tfmcert.contracts.known import Known, matches
 from tfmcert.contracts.script import script
 from tfmcert.contracts.subject import Subject
 from tfmcert.errors import TfmcertWarning, unknown
+from tfmcert.progress import Progress, silent
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,11 +72,11 @@ class Suite:
             self.outcomes[contract.name] = self._judged(contract)
         return self.outcomes[contract.name]
 
-    def report(self, contracts: Sequence[Contract], advance: Callable[[], None] = lambda: None) -> Report:
+    def report(self, contracts: Sequence[Contract], progress: Progress = silent) -> Report:
         outcomes = []
         for contract in contracts:
             outcomes.append(self.outcome(contract))
-            advance()
+            progress(len(outcomes) / len(contracts))
         subject = self.judge.subject
         stale = (*self.warn_of_stale_entries(), *self._stale(self.shipped, unmatched=False))
         return Report(tuple(outcomes), subject.task, subject.steady, stale)

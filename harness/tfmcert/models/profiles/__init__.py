@@ -19,6 +19,11 @@ DISTRIBUTIONS = {"sklearn": "scikit-learn", **{package: package for package in P
 KNOWN_FAILURES = Path(__file__).with_name("known.toml")
 
 
+def pinned_options(package: str) -> dict[str, str]:
+    """The options, as a grid holds them, that keep a package from computing in bfloat16 on a CPU."""
+    return {"tabpfn": {"inference_precision": "float32"}, "tabfm": {"dtype": "float32"}}.get(package, {})
+
+
 def profile_of(estimator: Any, task: Task) -> Profile:
     """The one that it declares, or that of the package from which it inherits, or what its interface shows."""
     if (declared := getattr(estimator, "tfmcert_profile", None)) is not None:

@@ -1,7 +1,8 @@
 """`check_contracts`, and its form for pytest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 
 from tfmcert.contracts.contract import Contract, Task
@@ -12,7 +13,9 @@ from tfmcert.contracts.search import searched
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.suite import Report, Suite
 from tfmcert.errors import unknown
-from tfmcert.models.profiles import profile_of, shipped_failures
+from tfmcert.models.built_in import BuiltInAdapter
+from tfmcert.models.model import Model
+from tfmcert.models.profiles import pinned_options, profile_of, shipped_failures
 
 
 def check_contracts(
@@ -70,6 +73,19 @@ class Case:
             pytest.xfail(outcome.detail)
         if outcome.status != "holds":
             pytest.skip(f"{outcome.status}: {outcome.detail}")
+
+
+def suite_of(model: Model, known: KnownFailures = (), keeps_outputs: bool = False) -> Suite:
+    """For a model with an adapter, which may declare a `tfmcert_profile` on its estimator's behalf."""
+    pinned = {name: value for name, value in pinned_options(model.adapter.package).items() if name not in model.options}
+    make = partial(model.public_estimator, **pinned)
+    estimator = make()
+    profile = as_profile(getattr(model.adapter, "tfmcert_profile", None) or profile_of(estimator, model.task))
+    steady = replace(profile.steady, call={**profile.steady.call, **model.predict_options})
+    # Another's estimator may not survive being copied, so its adapter makes each one.
+    given = estimator if isinstance(model.adapter, BuiltInAdapter) else make
+    source = model.public_source(**pinned)
+    return suite_for(given, model.task, known, replace(profile, steady=steady), source, keeps_outputs)
 
 
 def suite_for(

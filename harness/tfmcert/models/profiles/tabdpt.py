@@ -37,7 +37,7 @@ def logits(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 def profile(task: Task) -> Profile:
     retrieved, wide = Variant(RETRIEVAL, PART), dict(rows=40, columns=130)
     options = {
-        "ensemble": Variant(call=dict(n_ensembles=8)),
+        "ensemble": Variant(as_given=("n_ensembles",)),
         "one-member": Variant(call=dict(n_ensembles=1)),
         **{f"normalizer-{name}".lower(): Variant(dict(normalizer=name)) for name in NORMALIZERS},
         "missing-indicators": Variant(dict(missing_indicators=True)),

@@ -10,7 +10,7 @@ from tfmcert.contracts.profile import PROMISES, Profile
 from tfmcert.contracts.subject import parameters
 
 # Fitting the default power transform takes longer than a miniature's prediction, so a preset's contracts alone do it.
-DEFAULT = dict(norm_methods=None)
+DEFAULT = Variant(as_given=("norm_methods",))
 CHEAP = dict(norm_methods="none")
 FIVE = dict(CHEAP, n_estimators=5)
 WORDS = (tables.missing, tables.mixed, tables.missing_words)
@@ -22,7 +22,7 @@ def profile(task: Task) -> Profile:
     weighted = Variant(dict(CHEAP, enable_nnls=True, num_folds_for_cv=2), table=WORDS)
     fewer_rows = Variant(dict(CHEAP, max_num_rows=24), table=WORDS)
     options: dict[str, Any] = {
-        "ensemble": dict(DEFAULT, n_estimators=8),
+        "ensemble": Variant(as_given=("norm_methods", "n_estimators")),
         **{f"norm-{name}": dict(norm_methods=name) for name in ("quantile", "quantile_rtdl", "robust")},
         "unshuffled": dict(CHEAP, feat_shuffle_method="none"),
         "outlier-threshold": dict(CHEAP, outlier_threshold=1.0),

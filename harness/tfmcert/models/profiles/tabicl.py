@@ -19,7 +19,7 @@ from tfmcert.contracts.use import Use
 
 UNSHUFFLED = dict(norm_methods="none", feat_shuffle_method="none")
 # Fitting the default power transform takes longer than a miniature's prediction, so a preset's contracts alone do it.
-DEFAULT = dict(norm_methods=None)
+DEFAULT = Variant(as_given=("norm_methods",))
 CHEAP = dict(norm_methods="none")
 FIVE = dict(CHEAP, n_estimators=5)
 
@@ -78,7 +78,7 @@ def profile(task: Task) -> Profile:
     uncached, cached = Variant(dict(kv_cache=False)), Variant(dict(CHEAP, kv_cache=True))
     five = Variant(dict(FIVE, kv_cache=False))
     options: dict[str, Any] = {
-        "ensemble": dict(DEFAULT, n_estimators=8),
+        "ensemble": Variant(as_given=("norm_methods", "n_estimators")),
         **{f"norm-{name}": dict(norm_methods=name) for name in ("quantile", "quantile_rtdl", "robust")},
         **{f"shuffle-{name}": dict(FIVE, feat_shuffle_method=name) for name in ("none", "shift", "random")},
         "outlier-threshold": dict(CHEAP, outlier_threshold=1.0),

@@ -143,7 +143,7 @@ def _options() -> dict[str, Any]:
     narrow = [dict(name="quantile_uni", categorical_name="ordinal", max_features_per_estimator=3)]
     tuning = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
     return {
-        "ensemble": dict(n_estimators=8),
+        "ensemble": Variant(as_given=("n_estimators",)),
         **{
             f"transform-{group}": transformed(names, ENABLE_GPU_PREPROCESSING=False)
             for group, names in TRANSFORMS.items()

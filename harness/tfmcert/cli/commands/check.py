@@ -1,0 +1,76 @@
+"""`tfmcert check`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tfmcert.cli import options as o
+from tfmcert.cli.running import measure_now
+from tfmcert.cli.terminal import print_json, print_table, say
+
+JOB, PLACE = o.Job.GATE, 1
+STATUSES = ("holds", "broken", "known", "refused", "skipped")
+Only = Annotated[list[str] | None, typer.Option(help="Check only these: a name, its first parts, or a glob.")]
+KnownFile = Annotated[Path | None, typer.Option(help="A file of your own known failures.")]
+Search = Annotated[int, typer.Option(min=0, help="Let Hypothesis draw this many further tables.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="List every contract, and print every script.")]
+
+
+def check(
+    model: o.ModelName,
+    task: o.Task = None,
+    weights: o.Weights = o.DEFAULT.weights,
+    only: Only = None,
+    known: KnownFile = None,
+    search: Search = 0,
+    device: o.Device = o.DEFAULT.device,
+    verbose: Verbose = False,
+    as_json: o.Json = False,
+) -> None:
+    """Check the public estimator against its contracts, on raw inputs."""
+    from tfmcert.grid.recipe import table_for
+    from tfmcert.measure.bench import Bench
+
+    options: dict[str, Any] = dict(method="none", measurements="contracts", contexts=1, rows=32, device=device)
+    options |= dict(only_contracts=only or [], known_failures_file=known and str(known), contract_search=search)
+    setting = o.setting_from(model, table_for("regression"), None, weights, task=task, **options)
+    found = setting.known_task or Bench().subject(setting).task
+    ((record,),) = measure_now(o.setting_from(model, table_for(found), None, weights, task=task, **options))
+    assert record.result
+    assert record.inputs
+    details, described = record.result.details, record.inputs.weights.description
+    outcomes = details["contract_outcomes"]
+    passed = all(outcome["status"] != "broken" for outcome in outcomes)
+    if as_json:
+        about = dict(model=setting.model, task=found, weights=described, options=details["contract_options"])
+        print_json(about | dict(passed=passed, contracts=outcomes, stale=details["stale_failures"]))
+    else:
+        chosen = ", ".join(f"{name}={value}" for name, value in details["contract_options"].items())
+        say(f"{setting.model}, {found}; weights: {described}", *([f"checked with {chosen}"] if chosen else []), "")
+        _print_outcomes(outcomes, verbose, every_script=verbose or bool(only))
+        if stale := details["stale_failures"]:
+            say("", f"Known failures that no longer fail: {', '.join(stale)}")
+        broken = sum(outcome["status"] == "broken" for outcome in outcomes)
+        say("", f"{'Passed' if passed else 'FAILED'}: {broken} of {len(outcomes)} contracts broken.")
+    raise typer.Exit(0 if passed else o.FAILED)
+
+
+def _print_outcomes(outcomes: list[dict[str, Any]], verbose: bool, every_script: bool) -> None:
+    from tfmcert.measure.measurements.contracts import with_scripts
+
+    counts = Counter((outcome["name"].partition("/")[0], outcome["status"]) for outcome in outcomes)
+    families = dict.fromkeys(family for family, _ in counts)
+    print_table(["family", *STATUSES], [[f, *(str(counts[f, status] or "") for status in STATUSES)] for f in families])
+    scripted = with_scripts(outcomes)
+    for status in ("holds", "skipped", "refused", "known", "broken") if verbose else ("known", "broken"):
+        if listed := [outcome for outcome in outcomes if outcome["status"] == status]:
+            say("", f"{status.capitalize()}:")
+        for outcome in listed:
+            say(f"  {outcome['name']}: {outcome['detail']}".removesuffix(": "))
+    shown = [each for each in outcomes if each["script"] and (every_script or each["name"] in scripted)]
+    for outcome in shown:
+        say("", *outcome["script"].splitlines())
+    if any(outcome["status"] == "broken" and outcome not in shown for outcome in outcomes):
+        say("", "--only NAME prints the script of any other.")

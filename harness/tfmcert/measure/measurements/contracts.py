@@ -1,0 +1,123 @@
+"""The contracts, judged on their own and against a baseline."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from tfmcert.contracts.baseline import movement, reading, regression
+from tfmcert.contracts.known import read_known
+from tfmcert.errors import InputError
+from tfmcert.measure.case import Case
+from tfmcert.measure.checks import Check
+from tfmcert.measure.declarations import TASKS, Figure, Measurement, Option, Values
+from tfmcert.measure.options import as_list
+from tfmcert.measure.panels import Sheet
+from tfmcert.measure.record import Result
+from tfmcert.measure.subjects.imported import Bare
+
+if TYPE_CHECKING:
+    from tfmcert.measure.setting import Setting
+
+ONLY: Option[list[str]] = Option(
+    "only_contracts", Annotated[list[str], BeforeValidator(as_list)], [], "Names or patterns; by default all."
+)
+KNOWN: Option[dict[str, str]] = Option(
+    "known_failures", dict[str, str], {}, "Reasons why contracts are expected to fail, by name or pattern."
+)
+KNOWN_FILE: Option[str | None] = Option("known_failures_file", str | None, None, "A file of such entries.", "file")
+SEARCH: Option[int] = Option(
+    "contract_search", Annotated[int, Field(ge=0, le=100_000)], 0, "Further tables for Hypothesis to draw."
+)
+COUNTED = {"holds": "that hold", "broken": "broken", "known": "known to fail", "refused": "refused"}
+FEW = 5
+
+
+def _check(case: Case) -> Values:
+    from tfmcert.contracts.search import searched
+    from tfmcert.models.profiles.checking import suite_for, suite_of
+
+    setting, subject = case.setting, case.subject
+    file = setting[KNOWN_FILE]
+    known = [*read_known(setting[KNOWN]), *read_known(file or ())]
+    if subject.model:
+        suite = suite_of(subject.model, known, case.for_gate)
+    elif isinstance(subject, Bare):
+        given = subject.untouched() if subject.options else subject.source
+        suite = suite_for(given, setting.task, known, keeps_outputs=case.for_gate)
+    else:
+        raise InputError(f"{setting.model} has no estimator to check against the contracts")
+    report = searched(suite, suite.report(suite.selected(setting[ONLY]), case.progress), setting[SEARCH])
+    statuses = [outcome.status for outcome in report.contracts]
+    kept = ("name", "status", "gap", "tolerance", "detail", "crashed", "script")
+    return {
+        **{f"contracts_{status}": statuses.count(status) for status in COUNTED},
+        "contracts": {outcome.name: reading(outcome) for outcome in report.contracts},
+        "contract_outcomes": [{key: asdict(outcome)[key] for key in kept} for outcome in report.contracts],
+        "contract_options": {name: repr(value) for name, value in report.options.items()},
+        "stale_failures": list(report.stale),
+    }
+
+
+def with_scripts(outcomes: list[dict[str, Any]]) -> list[str]:
+    """The broken contracts whose scripts are printed: all of a few, and of many the first of each family."""
+    broken = [outcome["name"] for outcome in outcomes if outcome["status"] == "broken"]
+    firsts = {name.partition("/")[0]: name for name in reversed(broken)}
+    return [name for name in broken if len(broken) <= FEW or name in firsts.values()]
+
+
+def _judge(result: Result, setting: "Setting") -> Iterator[Check]:
+    outcomes = result.details.get("contract_outcomes", [])
+    if not outcomes:
+        yield Check("complete", "complete", False, "the record holds no outcomes of the contracts")
+    scripted = with_scripts(outcomes)
+    for outcome in outcomes:
+        name, status = outcome["name"], outcome["status"]
+        message = f"{name} {'holds' if status == 'holds' else 'is ' + status}: {outcome['detail']}".removesuffix(": ")
+        notes = tuple(outcome["script"].splitlines()) if name in scripted else ()
+        yield Check(f"contracts.{name}", name, status != "broken", message, outcome["gap"], outcome["tolerance"], notes)
+
+
+def _compare(old: Result, new: Result, setting: "Setting") -> Iterator[Check]:
+    from tfmcert.contracts.families.tables import PLAIN
+
+    before, after = old.readings["contracts"], new.readings["contracts"]
+    shared = [name for name in after if name in before]
+    # A digest is a root mean square, and the limit on drift is for the worst query.
+    least = float("inf") if setting.drift.summary_only else setting.drift.predictions / 10
+    found = {name: regression(after[name], before[name], least) for name in shared}
+    moved = [name for name in shared if found[name] and after[name]["status"] == before[name]["status"]]
+    for name in shared:
+        # What moves the plain table's answers moves nearly all, and one failure says so better than hundreds.
+        follows = PLAIN in moved and name in moved and name != PLAIN
+        others = f"; those of {len(moved) - 1} other contracts moved too" if name == PLAIN and name in moved else ""
+        message = f"{name}: {found[name] or 'it is no worse than in the baseline'}{others}"
+        value, limit = movement(after[name], before[name], least) or (None, None)
+        yield Check(f"contracts.{name}", name, follows or not found[name], message, value, limit)
+
+
+def _panels(results: list[Result]) -> Iterator[Sheet]:
+    outcomes = results[0].details.get("contract_outcomes", [])
+    rows = [
+        [each["name"], each["status"], each["detail"]] for each in outcomes if each["status"] in ("broken", "known")
+    ]
+    if rows:
+        yield Sheet("Contracts that fail", ["contract", "status", "why"], sorted(rows, key=lambda row: row[1]), names=3)
+
+
+CONTRACTS = Measurement(
+    name="contracts",
+    meaning="Whether the public estimator keeps its contracts, on raw tables of their own.",
+    tasks=TASKS,
+    figures=tuple(Figure(f"contracts_{status}", f"contracts {words}") for status, words in COUNTED.items()),
+    options=(ONLY, KNOWN, KNOWN_FILE, SEARCH),
+    readings=("contracts",),
+    run=_check,
+    judge=_judge,
+    compare=_compare,
+    panels=_panels,
+    conflict=lambda setting: (
+        "the contracts have tables of their own; set contexts = 1" if setting.contexts > 1 else None
+    ),
+)
