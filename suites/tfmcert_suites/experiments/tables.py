@@ -39,7 +39,7 @@ def across(values: pd.Series, *levels: str) -> pd.Series:
 
 
 @cache
-def _published() -> pd.DataFrame:
+def published() -> pd.DataFrame:
     return pd.read_csv(Path(__file__).with_name("published.csv"), comment="#", dtype=str, index_col=["model", "table"])
 
 
@@ -53,12 +53,12 @@ def settings(title: str, findings: Findings, columns: Mapping[str, str | pd.Seri
 
     def cell(label: str, key: tuple[str, str, str, str, int]) -> str:
         nonlocal cited
-        value, name, published = series[label].get(key), columns[label], _published()
+        value, name = series[label].get(key), columns[label]
         text = value if isinstance(value, str) else number(value)
         # The paper calls both scalings of its synthetic task by one name.
         paper = (
-            published[name].get((key[0], key[1].removesuffix("_columns")))
-            if isinstance(name, str) and name in published
+            published()[name].get((key[0], key[1].removesuffix("_columns")))
+            if isinstance(name, str) and name in published()
             else None
         )
         cited |= isinstance(paper, str)
