@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tfmcert.errors import AssumptionError
-from tfmcert.gain.computation import control_shape, plain_residuals
+from tfmcert.gain.computation import control_residuals, plain_residuals
 from tfmcert.geometry.residual import Residuals
 from tfmcert_controls import coupled, separable
 from tfmcert_controls.computations import COMPUTATIONS
@@ -22,20 +22,20 @@ def test_they_ignore_separable_terms_and_what_lies_off_the_manifold(y):
 
     plain, extended = plain_residuals(joint, y), plain_residuals(pair(lambda s: coupled(y, s).extended(5.0, s)), y)
     assert asdict(extended.shape()) == pytest.approx(asdict(plain.shape()))
-    added = plain_residuals(lambda labels: joint(labels) + separable(y, 7)(labels), y).shape()
-    assert (added.rank, added.likeness) == pytest.approx((plain.shape().rank, plain.shape().likeness))
+    added = plain_residuals(lambda labels: joint(labels) + separable(y, 7)(labels), y)
+    np.testing.assert_allclose(added.matrices, plain.matrices, atol=1e-9)
 
 
 def test_a_planted_pair_of_rows_is_found(y):
     residuals = plain_residuals(lambda labels: torch.stack([labels[3] * labels[11]] * 2) + 9 * labels[[3, 11]].sum(), y)
     assert {(row.row, row.partner) for row in residuals.busiest_rows(2)} == {(3, 11), (11, 3)}
     shape = residuals.shape()
-    assert (shape.rank, shape.likeness) == pytest.approx((2, 1))
+    assert shape.rank == 2
     assert shape.locality > 0.8
 
 
 def test_each_statistic_orders_the_controls(task):
-    shapes = {kind: [asdict(control_shape(kind, *task, seed)) for seed in range(5)] for kind in COMPUTATIONS}
+    shapes = {kind: [asdict(control_residuals(kind, *task, seed).shape()) for seed in range(5)] for kind in COMPUTATIONS}
     inference, local, mixed, link = (
         {name: np.median([shape[name] for shape in drawn]) for name in drawn[0]} for drawn in shapes.values()
     )
@@ -43,10 +43,8 @@ def test_each_statistic_orders_the_controls(task):
     assert inference["link"] < 0.1
     assert inference["rank"] > 2 * local["rank"]
     assert local["locality"] > 0.6 > max(inference["locality"], mixed["locality"])
-    assert min(inference["likeness"], mixed["likeness"]) > local["likeness"]
 
 
-def test_one_query_has_no_likeness_and_no_curvature_has_no_shape(y):
-    assert plain_residuals(lambda labels: coupled(y)(labels)[None], y).shape().likeness is None
+def test_no_curvature_has_no_shape(y):
     with pytest.raises(AssumptionError, match="no query"):
         Residuals(np.zeros((2, 24, 24)), np.ones((2, 24)), y)

@@ -23,8 +23,6 @@ class Shape:
     """How many eigenvalues hold 90% of |R|^2."""
     locality: float
     """The part of |R|^2 among the quarter of rows with the largest |P a|. It is 1/16 if R ignores them."""
-    likeness: float | None
-    """The cosine between R_q^2 and R_p^2 for two queries: whether they act on the same directions. It needs two."""
     link: float
     """The squared cosine between R and the residual of a a', which is one for an output link h(a . y)."""
 
@@ -50,24 +48,21 @@ class Residuals:
         joint = residuals.any((1, 2))
         if not joint.any():
             raise AssumptionError("no query has a joint residual to describe")
-        self._residuals, self._slopes = residuals[joint], self._corrections.space.project(gradients[joint].T).T
+        self.matrices, self._slopes = residuals[joint], self._corrections.space.project(gradients[joint].T).T
 
     def shape(self) -> Shape:
-        energies = np.sort(np.linalg.eigvalsh(self._residuals) ** 2)[:, ::-1]
+        energies = np.sort(np.linalg.eigvalsh(self.matrices) ** 2)[:, ::-1]
         nearest = np.argsort(-np.abs(self._slopes), kind="stable")[:, : max(2, round(NEAR * len(self._labels)))]
-        local = [np.square(R[np.ix_(rows, rows)]).sum() for R, rows in zip(self._residuals, nearest, strict=True)]
+        local = [np.square(R[np.ix_(rows, rows)]).sum() for R, rows in zip(self.matrices, nearest, strict=True)]
         links = [self._residual(np.outer(slope, slope)) for slope in map(_unit, self._slopes)]
-        squares = np.array([_unit(R @ R).ravel() for R in self._residuals])
-        cosines = (squares @ squares.T)[np.triu_indices(len(squares), 1)]
         return Shape(
             rank=float(np.mean(1 + (energies.cumsum(1) < HELD).sum(1))),
             locality=float(np.mean(local)),
-            likeness=float(cosines.mean()) if len(cosines) else None,
-            link=float(np.mean(np.einsum("qij,qij->q", self._residuals, np.array(links)) ** 2)),
+            link=float(np.mean(np.einsum("qij,qij->q", self.matrices, np.array(links)) ** 2)),
         )
 
     def busiest_rows(self, count: int) -> list[InteractingRow]:
-        energy = np.square(self._residuals).mean(0)
+        energy = np.square(self.matrices).mean(0)
         shares, partners = energy.sum(1), (energy - 2 * np.diag(energy.max(1))).argmax(1)
         return [
             InteractingRow(int(row), float(self._labels[row]), float(shares[row]), int(partners[row]))

@@ -6,6 +6,7 @@
 from dataclasses import asdict, fields
 from itertools import combinations, product
 
+import numpy as np
 import pandas as pd
 import typer
 from sklearn.metrics import roc_auc_score
@@ -13,13 +14,19 @@ from sklearn.metrics import roc_auc_score
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.features import encode_features
 from tfmcert.data.sources import PAPER_TABLES, load_table
-from tfmcert.gain.computation import control_shape
-from tfmcert.geometry.residual import Shape
+from tfmcert.gain.computation import control_residuals
+from tfmcert.geometry.residual import Residuals, Shape
 from tfmcert_controls.computations import COMPUTATIONS
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 SIZES, QUERIES = (32, 64, 128, 256), 4
-STATISTICS = [field.name for field in fields(Shape)]
+STATISTICS = [*(field.name for field in fields(Shape)), "likeness"]
+
+
+def likeness(residuals: Residuals) -> float:
+    """The mean cosine between R^2 of two queries. It orders no two kinds reliably, so the measurement leaves it out."""
+    squares = np.array([(R @ R).ravel() / np.linalg.norm(R @ R) for R in residuals.matrices])
+    return float((squares @ squares.T)[np.triu_indices(len(squares), 1)].mean())
 
 
 def shapes(seeds: int) -> pd.DataFrame:
@@ -28,11 +35,12 @@ def shapes(seeds: int) -> pd.DataFrame:
         context = draw_context(table, rows, QUERIES, seed)
         X, X_query = encode_features(context.X, context.X_query)
         for kind in COMPUTATIONS:
-            found.append({"kind": kind, "rows": rows, **asdict(control_shape(kind, X, context.y, X_query, seed))})
+            residuals = control_residuals(kind, X, context.y, X_query, seed)
+            found.append({"kind": kind, "rows": rows, "likeness": likeness(residuals), **asdict(residuals.shape())})
     return pd.DataFrame(found)
 
 
-def main(seeds: int = 8) -> None:
+def main(seeds: int = 6) -> None:
     found = shapes(seeds)
     print("The median, and the 5th to the 95th percentile:\n")
     print_header("control", *STATISTICS)
