@@ -6,6 +6,7 @@ import tfmcert
 from tfmcert.geometry.manifold import TangentSpace
 from tfmcert_controls import affine, coupled
 from tfmcert_controls.networks import AttentionRegressor
+from tfmcert_suites.paper.pairwise import pairwise
 from tfmcert_suites.paper.probing import null_bias, probe
 from tfmcert_suites.paper.second_differences import second_differences
 
@@ -38,6 +39,19 @@ def test_the_null_bias_is_that_of_the_affine_control(y):
     found = [probe(control, y, 16, seed) for seed in seeds]
     assert 0 < np.mean([one.clamped for one in found]) < 1
     assert np.mean([one.a_t_share**0.5 for one in found]) == pytest.approx(simulated.mean(), abs=simulated.std())
+
+
+def test_the_projected_drop_is_that_of_a_run_with_four_queries(y):
+    attention, rest = AttentionRegressor(len(y), queries=6), coupled(y)
+    six, four = (probe(lambda v, count=count: attention(v)[:count] + rest(v), y, 16) for count in (6, 4))
+    assert six.projected_drop == pytest.approx(four.tangent_drop)
+    assert six.tangent_drop != pytest.approx(four.tangent_drop)
+
+
+def test_bumps_to_pairs_answer_the_separable_control_too(y):
+    found = pairwise(affine(y).extended(5.0), y)
+    assert found.response == pytest.approx(found.affine)
+    assert found.affine < found.separable
 
 
 def test_second_differences_converge_as_the_square_of_the_step(y):

@@ -11,8 +11,8 @@ from tfmcert.data.features import standardize_features
 from tfmcert.data.sources import load_table
 from tfmcert.data.stream import Stream
 from tfmcert.data.synthetic import MULTI_INDEX, NOISE
-from tfmcert_controls import standardized
-from tfmcert_suites.paper import smoothers, surrogates
+from tfmcert_controls import affine, coupled, standardized
+from tfmcert_suites.paper import smoothers, surrogates, taylor
 from tfmcert_suites.paper.local_model import PENALTY, LocalModel, fit_local_model
 
 
@@ -37,6 +37,7 @@ def test_tuning_finds_the_smoother_that_suits_the_task():
     X = np.random.default_rng(0).normal(size=(200, 2))
     line, wave = (smoothers.compare(X[:100], y[:100], X[100:], y[100:]) for y in (X @ [1, 2], np.cos(2 * X[:, 0])))
     assert line.best <= line.dot_product_ridge < 1e-6 < line.nearest_neighbours
+    assert line.best_of_three == min(line.gaussian_ridge, line.nearest_neighbours, line.local_linear)
     assert wave.best <= wave.gaussian_ridge < 0.1 < 0.9 < wave.dot_product_ridge
 
 
@@ -94,4 +95,20 @@ def test_a_member_of_the_local_class_is_recovered(task, rounds):
     found = fit_local_model(member, standardized(torch.tensor(y)), X, X_query, 24)
     assert (found.rounds, found.iterated_r2) == pytest.approx((rounds, 1))
     assert (found.r2 > 1 - 1e-9) == (rounds == 1)
+    assert (found.sensitivity_r2 > 1 - 1e-9) == (rounds == 1)
     assert found.class_r2 > 0.9
+
+
+@pytest.mark.parametrize("ddof", [0, 1])
+def test_the_taylor_remainder_is_of_second_order_and_zero_for_fixed_weights(task, ddof):
+    y = 3 + 2 * task[1]
+    z, redrawn = standardized(torch.tensor(y), ddof), y + 0.2 * Stream(0).normal(4, len(y))
+
+    def remainder(control):
+        def predict(raw):
+            return raw.mean() + raw.std(ddof=ddof) * control(standardized(torch.tensor(raw), ddof))[None].numpy()
+
+        return taylor.taylor_remainder(predict, taylor.raw_gradients(control, z), y, redrawn)
+
+    assert remainder(affine(z).extended(1.0)).remainder < 1e-9
+    assert remainder(coupled(z).extended(1.0)).order == pytest.approx(2, abs=0.05)

@@ -39,7 +39,7 @@ def test_same_label_replay_changes_nothing_and_zero_label_scores_do(task, model)
 
 def test_scores_that_ignore_the_labels_cannot_be_patched(y):
     found = patch_scores(wired("score-blocked", len(y)), y, squared_error)
-    assert max(found.shift, found.largest_single_shift) < 1e-12
+    assert max(found.shift, found.permuted_shift, found.largest_single_shift) < 1e-12
     assert (found.nmse_ratio, found.permutation_response) == pytest.approx((1, 1))
     assert len(found.single_shifts) == 6
 
@@ -122,6 +122,14 @@ def test_blocked_statistics_keep_the_predictions_and_make_layer_norm_linear(y):
     torch.testing.assert_close(blocking_statistics(g)(y), g(y))
     found = descriptors.paths([(g, y)])
     assert (found.drop_statistics, found.drop_scores, found.drop_both) == pytest.approx((1, 0, 1))
+
+
+def test_the_fall_of_the_curvature_is_not_its_part_through_the_scores(y):
+    """The added term opposes the attention's curvature, so the part through the scores is larger than the whole."""
+    attention = AttentionRegressor(len(y), queries=1)
+    (hessian,) = tfmcert.hessian(attention, y)
+    found = descriptors.paths([(lambda v: attention(v) - v @ hessian @ v / 8, y)])
+    assert (found.through_scores, found.drop_curvature) == pytest.approx((4 / 3, 2 / 3))
 
 
 def test_descriptors_of_a_quadratic_form(y):

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from tfmcert.measure.panels import Sheet
 from tfmcert.report.findings import Findings
-from tfmcert_suites.experiments.tables import across, claims, number, ranges, settings, span, tally
+from tfmcert_suites.experiments.fairness import Compared, Match
+from tfmcert_suites.experiments.tables import across, claims, in_brackets, number, ranges, settings, span, tally
 
 BY_MODEL = {
     "A_T share": "a_t_share",
@@ -30,18 +31,15 @@ TABLE_9 = {
 }
 
 
-def _by_model(title: str, found: Findings, columns: dict[str, str], paper: Mapping[str, tuple[float, ...]]) -> Sheet:
+def _by_model(title: str, found: Findings, columns: dict[str, str], paper: Mapping[str, tuple[float, ...]]) -> Compared:
     means = [across(found[name], "model", "weights") for name in columns.values()]
-    rows = []
-    for model, weights in dict.fromkeys((finding.setting.model, finding.weights) for finding in found.found):
-        cited = [f" ({value:g})" for value in paper.get(model, ())] or [""] * len(means)
-        rows.append([model, weights, *(number(m.get((model, weights))) + c for m, c in zip(means, cited, strict=True))])
-    return Sheet(
-        f"{title}; in brackets, the paper's for the released checkpoint", ["model", "weights", *columns], rows, 2
-    )
+    keys = list(dict.fromkeys((finding.setting.model, finding.weights) for finding in found.found))
+    rows = [[*key, *(number(mean.get(key)) for mean in means)] for key in keys]
+    cited = [[f"{value:g}" for value in paper.get(model, ())] or [""] * len(means) for model, _ in keys]
+    return in_brackets(Sheet(title, ["model", "weights", *columns], rows, 2), cited, Match.SOME_MODELS)
 
 
-def exact_hessian(found: Findings) -> Iterator[Sheet]:
+def exact_hessian(found: Findings) -> Iterator[Compared]:
     yield settings(
         "Table 8",
         found,
@@ -69,7 +67,7 @@ def exact_hessian(found: Findings) -> Iterator[Sheet]:
     )
 
 
-def first_order(found: Findings) -> Iterator[Sheet]:
+def first_order(found: Findings) -> Iterator[Compared]:
     yield settings("Table 7", found, {"Δperm, naive": "delta_perm", "Δperm⊥": "delta_perm_perp", "LS": "ls"})
     rejected = (found["ls"] > 0.01) & (found["delta_perm_perp"] > 0.01)
     yield claims(
@@ -78,7 +76,7 @@ def first_order(found: Findings) -> Iterator[Sheet]:
     )
 
 
-def probes(found: Findings) -> Iterator[Sheet]:
+def probes(found: Findings) -> Iterator[Compared]:
     ends = found.series(lambda result: [result.figures.get(f"probe_a_t_drop_{end}") for end in ("low", "high")])
     columns = {
         "A_T / gradient": "probe_a_t_over_gradient",
@@ -86,18 +84,18 @@ def probes(found: Findings) -> Iterator[Sheet]:
         "A_T drop": "probe_a_t_drop",
     }
     yield settings("Table 7", found, {**columns, "its 95% intervals": ranges(ends), "clamped": "probe_clamped"})
-    drops = {"tangent norm drop": "probe_tangent_drop", "A_T drop": "probe_a_t_drop"}
+    drops = {"tangent norm drop": "probe_projected_drop", "A_T drop": "probe_a_t_drop"}
     yield _by_model("Table 9, means over the tables", found, drops, TABLE_9)
     yield claims(
         ("A_T share over the settings", span(found["probe_a_t_share"]), "0.948 to 0.996"),
         ("mean attention drop of A_T", number(found["probe_a_t_drop"].mean()), "0.834"),
-        ("mean attention drop of the tangent norm", number(found["probe_tangent_drop"].mean()), "0.827"),
+        ("mean attention drop of the tangent norm", number(found["probe_projected_drop"].mean()), "0.827"),
         ("the clamp's null bias over the tangent norm, mean", number(found["probe_null_bias"].mean()), "0.0124"),
         ("and its 95th percentile", number(found["probe_null_bias_95"].mean()), "0.0413"),
     )
 
 
-def context_size(found: Findings) -> Iterator[Sheet]:
+def context_size(found: Findings) -> Iterator[Compared]:
     yield settings("By context size", found, {"R_T": "probe_r_t", "X_sep share": "x_sep_share"})
     r_t, shares = found["probe_r_t"].groupby(level=["model", "table"]), found.each("x_sep_share")
     published = {128: "0.80 to 0.96", 256: "0.72 to 0.91", 512: "0.67 to 0.91"}

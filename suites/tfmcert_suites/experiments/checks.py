@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 
-from tfmcert.measure.panels import Sheet
 from tfmcert.report.findings import Findings, by_setting
-from tfmcert_suites.experiments.tables import across, claims, number, settings, span, spread, tally
+from tfmcert_suites.experiments.fairness import Compared
+from tfmcert_suites.experiments.tables import across, claims, listed, number, settings, span, spread, tally
 
 
-def forward_differences(found: Findings) -> Iterator[Sheet]:
+def forward_differences(found: Findings) -> Iterator[Compared]:
     steps = {"step 0.05": "forward_error_short", "0.1": "forward_error_middle", "0.2": "forward_error_long"}
     yield settings("Relative error", found, {**steps, "median": "forward_error"})
+    kinds = ("response", "affine", "separable", "coupled")
+    yield settings("Bumps to pairs of labels, and the controls'", found, {kind: f"pairwise_{kind}" for kind in kinds})
+    responds = found["pairwise_separable"] > found["pairwise_affine"]
     yield claims(
+        ("the separable control answers a pair of bumps more than the affine", tally(responds), "it can"),
         ("median error over the settings", number(found["forward_error"].median()), "0.046"),
         ("settings under 0.5", tally(found["forward_error"] < 0.5), "15 of 16"),
     )
 
 
-def validation(found: Findings) -> Iterator[Sheet]:
+def validation(found: Findings) -> Iterator[Compared]:
     yield settings(
         "Table 6",
         found,
@@ -35,7 +39,7 @@ def validation(found: Findings) -> Iterator[Sheet]:
     )
 
 
-def readout_head(found: Findings) -> Iterator[Sheet]:
+def readout_head(found: Findings) -> Iterator[Compared]:
     ratios = found.each("head_x_sep_share") / found.each("x_sep_share")
     columns = {"mean readout": found["x_sep_share"], "before the head": found["head_x_sep_share"]}
     yield settings("X_sep share", found, {**columns, "ratio": by_setting(ratios).mean()})
@@ -47,7 +51,7 @@ def readout_head(found: Findings) -> Iterator[Sheet]:
     )
 
 
-def default_predictions(found: Findings) -> Iterator[Sheet]:
+def default_predictions(found: Findings) -> Iterator[Compared]:
     yield settings(
         "The paper's bump test, and the exact block-permutation test",
         found,
@@ -61,39 +65,36 @@ def default_predictions(found: Findings) -> Iterator[Sheet]:
     )
     orderings = found.where(lambda setting: setting.model.startswith("tabdpt"))
     ensembles = found.where(lambda setting: not setting.model.startswith("tabdpt"))
-    calibrated = found.each("bumps_floor") < 0.05 * found.each("bumps_coupled_response")
+    unlike = "of another step and floor"
     yield claims(
-        ("response over the floor", span(ensembles.each("bumps_factor")), "44 to 16,900"),
+        ("response over the floor", span(ensembles.each("bumps_factor")), unlike),
         ("complete over single response", span(ensembles["bumps_complete_over_single"]), "0.41 to 1.03"),
-        ("TabDPT's feature orderings: over the floor", span(orderings.each("bumps_factor")), "55 to 616"),
+        ("TabDPT's feature orderings: over the floor", span(orderings.each("bumps_factor")), unlike),
         ("and complete over single", span(orderings.each("bumps_complete_over_single")), "0.54 to 1.54"),
-        ("floor under 5% of the coupled control", tally(calibrated), "not on kin8nm"),
         ("contexts that the exact test proves joint", tally(found.each("joint")), "left open"),
     )
 
 
-def attention_patch(found: Findings) -> Iterator[Sheet]:
-    def path(values: list[float]) -> str:
-        return ", ".join(map(number, values))
-
+def attention_patch(found: Findings) -> Iterator[Compared]:
     yield settings(
         "Shifts of the predictions, in their own deviations",
         found,
         {
             "same labels": "patch_replay_shift",
             "zero labels": "patch_shift",
+            "those, on permuted labels": "patch_permuted_shift",
             "on the way there": by_setting(found.series(lambda r: r.details.get("patch_interpolation", [])[:-1])).agg(
-                lambda values: path(values.to_numpy().reshape(-1, 3).mean(0))
+                lambda values: listed(values.to_numpy().reshape(-1, 3).mean(0))
             ),
             "one call, at most": "patch_largest_single_shift",
             "NMSE ratio": "patch_nmse_ratio",
             "permutation response kept": "patch_permutation_response",
         },
     )
-    ratios = found["patch_nmse_ratio"]
+    ratios, shifts = found["patch_nmse_ratio"], across(found["patch_permuted_shift"], "model")
     yield claims(
         ("same-label replay changes nothing (here: under 1e-4)", tally(found["patch_replay_shift"] < 1e-4), "16 of 16"),
-        ("shift under zero-label scores, by model", span(across(found["patch_shift"], "model")), "0.60 to 0.97"),
+        ("shift under zero-label scores over six permutations, by model", span(shifts), "0.60 to 0.97"),
         ("settings whose NMSE gets worse", tally(ratios > 1), "13 of 16"),
         ("median NMSE ratio", number(ratios.median()), "5.12"),
         ("the shift grows monotonically", tally(found["patch_monotone"] == 1), "15 of 16"),

@@ -104,5 +104,6 @@ CONTROLLED = SubjectKind(
         Figure("ambient_drop_statistics", "its fall with LayerNorm's statistics blocked"),
         Figure("ambient_drop_both", "its fall with both blocked"),
         Figure("ambient_through_scores", "raw curvature through the scores"),
+        Figure("ambient_drop_curvature", "fall of the raw curvature with the scores blocked"),
     ),
 )

@@ -41,7 +41,9 @@ class Paths:
     """At LayerNorm's means and variances."""
     drop_both: float
     through_scores: float
-    """|H - blocked| / |H|."""
+    """|H - blocked| / |H|, which can exceed one."""
+    drop_curvature: float
+    """1 - |blocked| / |H|, which fits the paper's "share of the curvature norm" through the scores."""
 
 
 def paths(points: Sequence[Point]) -> Paths:
@@ -51,7 +53,8 @@ def paths(points: Sequence[Point]) -> Paths:
         1 - _mean_ratio(_off_diagonal(blocked), _off_diagonal(full)) if _off_diagonal(full).any() else 0.0
         for blocked in (past_scores, _hessians(fixed), _hessians(fixed, block_scores=True))
     ]
-    return Paths(*drops, through_scores=_mean_ratio(full - past_scores, full))  # type: ignore[misc]
+    whole_drop = 1 - _mean_ratio(past_scores, full) if full.any() else 0.0
+    return Paths(*drops, _mean_ratio(full - past_scores, full), whole_drop)  # type: ignore[call-arg]
 
 
 def _hessians(points: Sequence[Point], *, block_scores: bool = False) -> Array:

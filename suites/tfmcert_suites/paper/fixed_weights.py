@@ -6,12 +6,13 @@ import torch
 from pydantic import Field
 
 from tfmcert.data import synthetic
+from tfmcert.data.stream import Stream
 from tfmcert.derivatives.products import predictions_at
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Option, Values, prefixed
 from tfmcert.models.model import LabelMap
-from tfmcert_suites.paper import surrogates
+from tfmcert_suites.paper import surrogates, taylor
 from tfmcert_suites.paper.smoothers import TEST_ROWS
 
 DRAWS: Option[int] = Option(
@@ -31,12 +32,21 @@ def _in_raw_units(g: LabelMap) -> surrogates.Predict:
     return predict
 
 
-def _fidelity(case: Case) -> Values:
+def _label_source(case: Case) -> surrogates.LabelSource:
     (X, X_held_out), context, setting = case.features, case.context, case.setting
     if (known := synthetic.MULTI_INDEX.get(setting.data)) and setting.target is None:
-        task = surrogates.LabelSource(known.signal(X), synthetic.NOISE)
-    else:
-        task = surrogates.fitted_task(X, context.y, X_held_out, context.y_held_out)
+        return surrogates.LabelSource(known.signal(X), synthetic.NOISE)
+    return surrogates.fitted_task(X, context.y, X_held_out, context.y_held_out)
+
+
+def _remainder(case: Case) -> Values:
+    g, y = case.adapted, case.context.y
+    redrawn = surrogates.label_draws(y, _label_source(case), taylor.DIRECTIONS, Stream(case.setting.seed))["task"]
+    return prefixed("taylor", taylor.taylor_remainder(_in_raw_units(g), taylor.raw_gradients(g, case.y), y, redrawn))
+
+
+def _fidelity(case: Case) -> Values:
+    (X, X_held_out), context, setting, task = case.features, case.context, case.setting, _label_source(case)
     predict, X_query = _in_raw_units(case.adapted), X_held_out[: setting.queries]
     found = surrogates.fidelity(predict, X, context.y, X_query, task, setting[DRAWS], setting.seed, case.progress)
     return prefixed("r2", found)
@@ -63,6 +73,16 @@ SURROGATES = Measurement(
         Figure("r2_nadaraya_watson", "surrogate R² of a fixed-weight control"),
     ),
     run=_fidelity,
+)
+TAYLOR_REMAINDER = Measurement(
+    name="taylor-remainder",
+    meaning="What the first-order expansion at the observed labels misses, on the way to labels redrawn from the task.",
+    methods=DERIVATIVES,
+    figures=(
+        Figure("taylor_remainder", "Taylor remainder over the change in the prediction"),
+        Figure("taylor_order", "its order at short steps", shown=False),
+    ),
+    run=_remainder,
 )
 REPLACEMENT = Measurement(
     name="replacement",

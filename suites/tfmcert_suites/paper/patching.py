@@ -27,6 +27,8 @@ class Patching:
     """With the scores of the same labels. Anything above rounding means that the replay is wrong."""
     shift: float
     """With the scores of a zero label vector, at every call."""
+    permuted_shift: float
+    """The same at six permutations of the labels, as in the paper's Table 5, with all their predictions pooled."""
     nmse_ratio: float
     """The error with those scores over the native error."""
     monotone: bool
@@ -55,12 +57,14 @@ def patch_scores(g: LabelFunction, y: torch.Tensor, error: Callable[[Array], flo
     singles = [shift([scores if other is scores else None for other in zero]) for scores in zero]
     stream = Stream(seed)
     permuted = [y[stream.permutation(len(y))] for _ in range(PERMUTATIONS)]
-    frozen, free = (
-        np.array([predictions_at(f, labels) - native for labels in permuted]) for f in (replaying(g, own), g)
+    frozen, blanked, free = (
+        np.array([predictions_at(f, labels) - native for labels in permuted])
+        for f in (replaying(g, own), replaying(g, zero), g)
     )
     return Patching(
         replay_shift=shift(own),
         shift=path[-1],
+        permuted_shift=ratio(norm(blanked - free), norm(free + native - (free + native).mean())),
         nmse_ratio=ratio(error(predictions_at(replaying(g, zero), y)), error(native)),
         monotone=bool((np.diff(path) >= 0).all()),
         largest_single_shift=max(singles),
@@ -83,6 +87,7 @@ MEASUREMENT = Measurement(
     methods=DERIVATIVES,
     figures=(
         Figure("patch_shift", "shift under the scores of zero labels", SHIFT),
+        Figure("patch_permuted_shift", "that shift at permuted labels", SHIFT),
         Figure("patch_replay_shift", "shift under the labels' own scores", SHIFT, shown=False),
         Figure("patch_largest_single_shift", "largest shift from patching one call", SHIFT),
         Figure("patch_nmse_ratio", "NMSE under the patch over the native one"),

@@ -18,8 +18,8 @@ from tfmcert.progress import Progress, part, silent
 Columns = slice | NDArray[np.intp]
 
 RESAMPLES, NULL_TRIALS = 400, 400
-NORM_PROBES = 16
-"""The paper takes the fall of the tangent norm from fewer probes than that of A_T."""
+NORM_PROBES, NORM_QUERIES = 16, 4
+"""The paper takes the fall of the tangent norm from fewer probes and queries than that of A_T."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Probing:
     """With `a_t_drop_high`, a 95% interval from resampling the probes, each with both of its products."""
     a_t_drop_high: float
     tangent_drop: float
+    projected_drop: float
+    """That fall over the first `NORM_QUERIES` queries alone: the projected Hessian of the paper's Table 5."""
     clamped: float
     """The fraction of queries whose estimate of A_T squared left its admissible range."""
     null_bias: float
@@ -51,8 +53,8 @@ def probe(g: LabelFunction, y: torch.Tensor, count: int = 64, seed: int = 0, pro
     def estimates(products: Array, chosen: Columns) -> list[ProbeEstimate]:
         return [probe_estimate(space, probes[:, chosen], one[:, chosen]) for one in products]
 
-    def drop(name: str, chosen: Columns) -> float:
-        pairs = zip(estimates(full, chosen), estimates(blocked, chosen), strict=True)
+    def drop(name: str, chosen: Columns, queries: int | None = None) -> float:
+        pairs = zip(estimates(full[:queries], chosen), estimates(blocked[:queries], chosen), strict=True)
         return float(np.mean([ratio(getattr(a, name) - getattr(b, name), getattr(a, name)) for a, b in pairs]))
 
     # Each half is resampled from itself, so that the two estimates of the trace stay independent.
@@ -69,6 +71,7 @@ def probe(g: LabelFunction, y: torch.Tensor, count: int = 64, seed: int = 0, pro
         a_t_drop_low=float(low),
         a_t_drop_high=float(high),
         tangent_drop=drop("tangent_norm", slice(NORM_PROBES)),
+        projected_drop=drop("tangent_norm", slice(NORM_PROBES), NORM_QUERIES),
         clamped=float(np.mean([not 0 <= e.a_t_squared <= e.tangent_norm**2 for e in whole])),
         null_bias=float(null.mean()),
         null_bias_95=float(np.quantile(null, 0.95)),
@@ -108,6 +111,7 @@ MEASUREMENT = Measurement(
         Figure("probe_a_t_drop_low", "lower end of that drop's interval", shown=False),
         Figure("probe_a_t_drop_high", "upper end of that drop's interval", shown=False),
         Figure("probe_tangent_drop", "attention drop of the tangent norm"),
+        Figure("probe_projected_drop", "that drop over the first four queries", shown=False),
         Figure("probe_clamped", "the fraction of queries whose estimate was clamped", shown=False),
         Figure("probe_null_bias", "mean clamped A_T of a fixed-weight map", "tangent norms", shown=False),
         Figure("probe_null_bias_95", "its 95th percentile", "tangent norms", shown=False),

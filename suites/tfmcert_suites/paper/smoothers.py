@@ -72,6 +72,8 @@ class Comparators:
     local_linear: float
     best: float
     """Chosen on the test rows, as in the paper, which favours the comparator."""
+    best_of_three: float
+    """Without the dot-product kernel, as in its Figure 3."""
 
 
 def compare(X: Array, y: Array, X_test: Array, y_test: Array) -> Comparators:
@@ -83,7 +85,8 @@ def compare(X: Array, y: Array, X_test: Array, y_test: Array) -> Comparators:
         return float(np.mean((smoother(X[:kept], X[kept:]) @ y[:kept] - y[kept:]) ** 2))
 
     errors = [nmse(min(kind, key=tuning_error)(X, X_test) @ y, y_test) for kind in _kinds(typical_distance(X))]
-    return Comparators(*errors, best=min(errors))  # type: ignore[misc]
+    gaussian, dot_product, neighbours, local = errors
+    return Comparators(gaussian, dot_product, neighbours, local, min(errors), min(gaussian, neighbours, local))
 
 
 def _kinds(distance: float) -> Iterator[list[Smoother]]:
@@ -113,6 +116,7 @@ MEASUREMENT = Measurement(
         Figure("comparator_nearest_neighbours", "NMSE of nearest neighbours"),
         Figure("comparator_local_linear", "NMSE of local-linear regression"),
         Figure("comparator_best", "NMSE of the best smoother"),
+        Figure("comparator_best_of_three", "and of the best but for the dot-product kernel", shown=False),
     ),
     run=_compare,
 )
