@@ -1,11 +1,13 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tfmcert
-from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.one_pass import tiling
+from tfmcert.derivatives.one_pass.needs import Needs
 from tfmcert.derivatives.one_pass.rules import pointwise
 from tfmcert.derivatives.one_pass.tape import record
 from tfmcert.derivatives.products import Derivatives
@@ -129,27 +131,32 @@ def test_a_wrong_rule_cannot_pass_the_check(y, monkeypatch):
         torch.testing.assert_close(tfmcert.hessian(coupled(y), y)[0], coupled(y).hessian())
 
 
-def test_a_small_budget_gives_the_same_hessian_in_narrower_sweeps(y, monkeypatch):
-    model, widths, sweep = AttentionRegressor(len(y)), [], tiling.sweep
-    whole = tfmcert.hessian(model, y)
-    fixed, per_direction = tiling.footprint(record(model, y, block_scores=False), by_site=False)
-    monkeypatch.setattr(tiling, "sweep", lambda tape, c, *rest: widths.append(len(c)) or sweep(tape, c, *rest))
-    torch.testing.assert_close(compute_hessians(model, y, "one-pass", memory=fixed + 10 * per_direction).values, whole)
-    assert max(widths) == 10
+@pytest.mark.parametrize(("group", "width"), [(8, 24), (2, 24), (1, 10)])
+def test_a_small_budget_gives_the_same_hessian_in_smaller_sweeps(y, monkeypatch, group, width):
+    model, sizes, sweep = AttentionRegressor(len(y), queries=8), [], tiling.sweep
+    whole, tape = tfmcert.hessian(model, y), record(model, y, block_scores=False)
+    needs = Needs(tape, by_site=False)
+    monkeypatch.setattr(tiling, "sweep", lambda t, c, q, *rest: sizes.append((q, len(c))) or sweep(t, c, q, *rest))
+    is_slow = pytest.warns(tfmcert.TfmcertWarning, match=r"about \d+ times slower; use --method sketch")
+    with is_slow if group == 1 else nullcontext():
+        (found,) = tiling.hessian_parts(tape, needs.of(group, width), False, silent).values()
+    torch.testing.assert_close(found, whole)
+    assert needs.of(*max(sizes)) <= needs.of(group, width)
+    assert (len(sizes) == 1) == (group == 8)
     with pytest.raises(UnavailableError, match=r"needs about .* GiB .* --method sketch"):
-        tiling.hessian_parts(record(model, y, block_scores=False), fixed, False, silent)
+        tiling.hessian_parts(tape, needs.of(1, 1), False, silent)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("can't allocate memory")])
 def test_sweeps_shrink_when_memory_runs_out(y, monkeypatch, error):
     sweep = tiling.sweep
 
-    def at_most_eight(tape, columns, *rest):
-        if len(columns) > 8:
+    def at_most_twelve(tape, columns, *rest):
+        if len(columns) > 12:
             raise error
         return sweep(tape, columns, *rest)
 
-    monkeypatch.setattr(tiling, "sweep", at_most_eight)
+    monkeypatch.setattr(tiling, "sweep", at_most_twelve)
     torch.testing.assert_close(tfmcert.hessian(coupled(y), y, "one-pass")[0], coupled(y).hessian())
 
 

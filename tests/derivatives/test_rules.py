@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import tfmcert
-from tfmcert.derivatives import fused
+from tfmcert.derivatives import fused, onednn
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.bounded import planning
 from tfmcert.derivatives.bounded.passes import Recomputation
@@ -138,6 +138,9 @@ def tiling(request, monkeypatch):
     if request.param == "many tiles":
         monkeypatch.setattr(tile_threads, "CPU_TILE", 700)
         monkeypatch.setattr(gram, "ELEMENTS", 300)
+        monkeypatch.setattr(gram, "STRIP", 4)
+        is_native = onednn.has_native_blas()
+        monkeypatch.setattr(onednn, "has_native_blas", lambda: not is_native)
         monkeypatch.setattr(fused.attention, "SCORES_IN_CACHE", 50)
         torch.set_num_threads(3)
     yield

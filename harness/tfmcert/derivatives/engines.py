@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from tfmcert.derivatives.columns import hessian_by_columns
-from tfmcert.derivatives.memory import budget, explaining_exhaustion, is_exhausted, limited, require_room
+from tfmcert.derivatives.limits import release_freed
+from tfmcert.derivatives.memory import (
+    budget,
+    estimate,
+    explaining_exhaustion,
+    is_exhausted,
+    limited,
+    refusal,
+    require_room,
+)
 from tfmcert.derivatives.one_pass.operation import UnsupportedError
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.tape import record
@@ -66,20 +75,34 @@ def compute_hessians(
     by_site: bool = False,
     progress: Progress = silent,
 ) -> Hessians:
+    with limited(memory):
+        return _by_first_engine_that_can(g, y, engine, block_scores, by_site, progress)
+
+
+def _by_first_engine_that_can(
+    g: LabelFunction, y: torch.Tensor, engine: Engine, block_scores: bool, by_site: bool, progress: Progress
+) -> Hessians:
     if engine != "columns":
+        _require_room_for_tape(g, y)
         check = _Check(g, y, block_scores)  # first, so that a fault of the map is not blamed on the engine
         try:
-            return _one_pass(g, y, check, block_scores, budget(memory, y.device), by_site, progress)
+            return _one_pass(g, y, check, block_scores, budget(None, y.device), by_site, progress)
         except Exception as error:  # the plain product worked, so `columns` will, whatever failed here
             if isinstance(error, TfmcertError) or is_exhausted(error):
                 raise
             cause = error if isinstance(error, UnsupportedError) else summary(error)
             if engine == "one-pass":
                 raise UnavailableError(f"the one-pass engine cannot do this map ({cause}); use columns") from error
-            warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=3)
+            warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=4)
     values = hessian_by_columns(g, y, block_scores=block_scores, progress=progress)
     finite(values, "curvature")
     return Hessians(values, "columns")
+
+
+def _require_room_for_tape(g: LabelFunction, y: torch.Tensor) -> None:
+    """It holds every result, and while a query is differentiated, two copies of their adjoints."""
+    if (needed := 3 * estimate(g, y).footprint.made) > (available := budget(None, y.device)):
+        raise refusal(f"the exact Hessian of {len(y)} labels", needed, available, "--method sketch or fewer rows")
 
 
 class _Check:
@@ -114,6 +137,9 @@ def _one_pass(
             raise UnsupportedError(f"the map computes in {y.dtype}")
         tape = record(g, y, block_scores=block_scores)
         parts = hessian_parts(tape, memory, by_site, progress)
-    values = sum(parts.values(), y.new_zeros(len(tape.gradients), len(y), len(y)))
-    check.verify(values, tape.gradients, tape.roundoff)
+    gradients, roundoff = tape.gradients, tape.roundoff
+    del tape
+    release_freed()
+    values = sum(parts.values(), y.new_zeros(len(gradients), len(y), len(y)))
+    check.verify(values, gradients, roundoff)
     return Hessians(values, "one-pass", parts if by_site else None)

@@ -1,6 +1,8 @@
 """How much more memory this process may take. In a container or a batch job, the system's figures are the host's."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +19,12 @@ def free_bytes(device: torch.device) -> int:
     own = int(psutil.Process().memory_info().rss)
     headrooms = [limit - max(own, used) for limit, used in (*_cgroup_limits(), *_slurm_limits())]
     return max(0, min([int(psutil.virtual_memory().available), *headrooms]))
+
+
+def release_freed() -> None:
+    """glibc keeps what torch has freed, where neither other threads nor large arrays can use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:

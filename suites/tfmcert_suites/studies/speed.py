@@ -1,88 +1,117 @@
-"""`python -m tfmcert_suites.studies.speed`: each method against the paper's, as ratios within one run."""
+"""`python -m tfmcert_suites.studies.speed`: the tables of docs/performance.md, with ratios taken within one run.
+
+Times are CPU seconds on one thread. Each row has a process of its own, so that the peak is its own too.
+"""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
 
-import numpy as np
 import torch
 import typer
-from torch.utils.flop_counter import FlopCounterMode
 
 import tfmcert
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
-from tfmcert.derivatives import onednn
 from tfmcert.derivatives.attention import EagerAttention
-from tfmcert.derivatives.one_pass import kernels
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.tile_threads import TileThreads
 from tfmcert.models.model import LabelMap, Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 
-CASES = {"tabicl-v2": 256, "tabpfn-v3": 128, "tabpfn-v2.6": 128, "tabdpt-v1.2": 128}
-QUERIES, TIMED_COLUMNS, CHUNK = 4, 8, 4
+GIB = 2**30
+TIMED_COLUMNS, CHUNK = 8, 4
+MODELS, TABLES = (
+    ("tabicl-v2", "tabpfn-v3", "tabpfn-v2.6", "tabdpt-v1.2"),
+    ("superconduct", "pol", "synthetic_mi", "kin8nm"),
+)
+
+
+class Part(StrEnum):
+    METHODS = "methods"
+    BUDGET = "budget"
+    PEAKS = "peaks"
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    table: str
+    weights: str
+    rows: int
+    queries: int = 4
+    memory: int | None = None
+
+
+Method = Callable[[LabelMap, Trial], tuple[float, str]]
+"""It returns its seconds and a note."""
 
 
 def main(
-    models: Annotated[list[str] | None, typer.Argument(help="By default the four that fit at released size.")] = None,
+    parts: Annotated[list[Part] | None, typer.Argument(help="By default all.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help="In the place of each part's own.")] = None,
+    data: Annotated[list[str] | None, typer.Option(help="In the place of each part's own.")] = None,
     weights: str = "random",
-    data: str = "kin8nm",
-    rows: Annotated[int | None, typer.Option(help="By default 256 for TabICL and 128 for the others.")] = None,
-    peers: Annotated[bool, typer.Option(help="For the first model, also time the sketch and torch.func.")] = True,
-    flops: Annotated[bool, typer.Option(help="Count the engine's matrix products, in one more run.")] = False,
+    rows: int = 256,
+    method: Annotated[list[str] | None, typer.Option(help="Only these, beside the paper's.")] = None,
+    against: Annotated[Path | None, typer.Option(help="A checkout whose exact engine is timed too.")] = None,
 ) -> None:
-    print(f"{torch.get_num_threads()} threads; the best float32 matrix product runs at {_best_gflops():.0f} GFLOP/s\n")
-    print_header("model", "weights", "rows", "method", "seconds", "against the paper's", "peak GiB", "note")
-    for position, model in enumerate(models or CASES):
-        n = rows or CASES.get(model, 128)
-        methods = [paper, exact, *([sketch, verdict, torch_func] if peers and position == 0 else [])]
-        for method in methods + [count_flops] * flops:
-            # A process each, so that the peak is the method's own.
-            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-                seconds, note, peak = pool.submit(_measure, method, model, weights, data, n).result()
-            if method is paper:
-                reference = seconds
-            print_row(
-                [
-                    model,
-                    weights,
-                    n,
-                    method.__doc__,
-                    f"{seconds:.0f}",
-                    f"{reference / seconds:.1f}x",
-                    peak,
-                    note,
-                ]
-            )
+    def trials(models: tuple[str, ...], tables: tuple[str, ...]) -> list[Trial]:
+        return [Trial(name, table, weights, rows) for table in data or tables for name in model or models]
+
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    print_header("model", "table", "budget, GiB", "method", "CPU seconds", "speed-up", "peak GiB", "note")
+    for part in parts or Part:
+        if part is Part.METHODS:
+            for trial in trials(MODELS[:1], TABLES[-1:]):
+                reference = _row(paper, trial)
+                for each in (verdict, shares, exact, torch_func):
+                    if not method or each.__name__ in method:
+                        _row(each, trial, reference)
+                if against:
+                    _row(exact, trial, reference, against)
+        elif part is Part.BUDGET:
+            for trial in trials(MODELS[:1], TABLES[-1:]):
+                _row(verdict, replace(trial, memory=GIB // 2), _row(verdict, trial))
+        else:
+            for trial in trials(MODELS, TABLES) + [Trial("tabfm", "kin8nm", weights, rows)] * (not model):
+                _row(verdict, replace(trial, memory=5 * GIB, queries=1 if trial.model == "tabfm" else trial.queries))
 
 
-def _measure(
-    method: Callable[[LabelMap], tuple[float, str]], model: str, weights: str, data: str, rows: int
-) -> tuple[float, str, float]:
-    context = draw_context(load_table(data), rows, QUERIES)
-    g = Model(model, weights).label_map(context.X, context.y, context.X_query)
-    seconds, note = method(g)
-    return (
-        seconds,
-        note,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20),
-    )
+def _row(method: Method, trial: Trial, reference: float | None = None, checkout: Path | None = None) -> float:
+    # A spawned process starts with its parent's search path.
+    elsewhere = mock.patch.object(sys, "path", [str(checkout / "harness"), *sys.path]) if checkout else nullcontext()
+    with elsewhere, ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        seconds, note, peak = pool.submit(_measure, method, trial).result()
+    budget, ratio = f"{trial.memory / GIB:g}" if trial.memory else "", reference / seconds if reference else ""
+    print_row([trial.model, trial.table, budget, method.__name__, f"{seconds:.0f}", ratio, peak, checkout or note])
+    return seconds
+
+
+def _measure(method: Method, trial: Trial) -> tuple[float, str, float]:
+    context = draw_context(load_table(trial.table), trial.rows, trial.queries)
+    g = Model(trial.model, trial.weights).label_map(context.X, context.y, context.X_query)
+    seconds, note = method(g, trial)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+    return seconds, note, peak / GIB
 
 
 def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
+    started = time.process_time()
     result = work()
-    return time.perf_counter() - started, result
+    return time.process_time() - started, result
 
 
-def paper(g: LabelMap) -> tuple[float, str]:
-    """the paper's"""
+def paper(g: LabelMap, trial: Trial) -> tuple[float, str]:
     y = g.labels.requires_grad_()
     with EagerAttention():
         forward, predictions = _timed(lambda: g(y))
@@ -91,30 +120,27 @@ def paper(g: LabelMap) -> tuple[float, str]:
     def column(index: int) -> Any:
         return torch.autograd.grad(gradient[index], y, retain_graph=True)
 
-    column(0)  # the first is slower, and would flatter us
+    column(0)  # The first is slower, and would flatter us.
     columns, _ = _timed(lambda: [column(index) for index in range(TIMED_COLUMNS)])
-    return forward + QUERIES * (backward + len(y) * columns / TIMED_COLUMNS), f"from {TIMED_COLUMNS} columns"
+    return forward + trial.queries * (backward + len(y) * columns / TIMED_COLUMNS), f"from {TIMED_COLUMNS} columns"
 
 
-def exact(g: LabelMap) -> tuple[float, str]:
-    """one-pass"""
-    return _timed(lambda: tfmcert.hessian(g, g.labels, "one-pass"))[0], ""
+def exact(g: LabelMap, trial: Trial) -> tuple[float, str]:
+    return _timed(lambda: tfmcert.hessian(g, g.labels, "one-pass", memory=trial.memory))[0], ""
 
 
-def sketch(g: LabelMap) -> tuple[float, str]:
-    """sketch with shares"""
-    seconds, result = _timed(lambda: tfmcert.certify(g, g.labels, "sketch"))
-    return seconds, f"{result.products} products"
-
-
-def verdict(g: LabelMap) -> tuple[float, str]:
-    """sketch to a verdict"""
-    seconds, result = _timed(lambda: tfmcert.certify(g, g.labels, "sketch", stop_above=0))
+def shares(g: LabelMap, trial: Trial, stop_above: float | None = None) -> tuple[float, str]:
+    seconds, result = _timed(
+        partial(tfmcert.certify, g, g.labels, "sketch", memory=trial.memory, stop_above=stop_above)
+    )
     return seconds, f"{result.verdict} after {result.products} products"
 
 
-def torch_func(g: LabelMap) -> tuple[float, str]:
-    """torch.func, chunked"""
+def verdict(g: LabelMap, trial: Trial) -> tuple[float, str]:
+    return shares(g, trial, stop_above=0)
+
+
+def torch_func(g: LabelMap, trial: Trial) -> tuple[float, str]:
     y = g.labels
 
     def first_query(labels: torch.Tensor) -> torch.Tensor:
@@ -125,51 +151,7 @@ def torch_func(g: LabelMap) -> tuple[float, str]:
         return torch.func.jvp(torch.func.grad(first_query), (y,), (direction,))[1]
 
     seconds, _ = _timed(lambda: torch.func.vmap(columns, randomness="same")(torch.eye(len(y))[:CHUNK]))
-    return seconds * QUERIES * len(y) / CHUNK, f"vmap(jvp(grad)), from {CHUNK} columns"
-
-
-def count_flops(g: LabelMap) -> tuple[float, str]:
-    """one-pass, counting"""
-    aten, counts, each = torch.ops.aten, [], TileThreads.each
-
-    def in_place(total: Any, left: Any, right: Any, **_: Any) -> int:
-        return int(2 * left.numel() * right[-1])
-
-    def counted(self: TileThreads, tiles: Any, work: Callable[[Any, Gram], object]) -> None:
-        def counting(tile: Any, gram: Gram) -> None:
-            with FlopCounterMode(
-                display=False, custom_mapping={aten.addmm_: in_place, aten.baddbmm_: in_place}
-            ) as mode:
-                work(tile, gram)
-            counts.append(mode.get_total_flops())
-
-        each(self, tiles, counting)
-
-    def tallied(owner: Any, name: str, cost: Callable[..., int]) -> Any:
-        """The products that torch's counter cannot see."""
-        original = getattr(owner, name)
-
-        def tallying(*args: Any, **kwargs: Any) -> Any:
-            counts.append(cost(*args, **kwargs))
-            return original(*args, **kwargs)
-
-        return mock.patch.object(owner, name, tallying)
-
-    with (
-        mock.patch.object(TileThreads, "each", counted),
-        tallied(np, "matmul", lambda left, _, out: 2 * out.size * left.shape[-1]),
-        tallied(kernels, "squares", lambda J: J.numel() * J.shape[-1]),  # symmetric, so half the cost
-        tallied(onednn, "product", lambda left, right: 2 * left.numel() * right.shape[-1]),
-    ):
-        return exact(g)[0], f"{sum(counts) / 1e9:.0f} GFLOP in matrix products"
-
-
-def _best_gflops(size: int = 2048) -> float:
-    """By torch's BLAS, NumPy's or oneDNN."""
-    matrix = torch.randn(size, size)
-    products = [lambda: matrix @ matrix, lambda: matrix.numpy() @ matrix.numpy()]
-    products += [lambda: onednn.product(matrix, matrix)] * onednn.is_faster()
-    return 2 * size**3 / 1e9 / min(_timed(product)[0] for product in products for _ in range(5))
+    return seconds * trial.queries * len(y) / CHUNK, f"vmap(jvp(grad)), from {CHUNK} columns"
 
 
 if __name__ == "__main__":

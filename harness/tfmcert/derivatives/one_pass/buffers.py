@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tfmcert.derivatives.one_pass.kernels import multiply
 
 SMALL, ALIGNMENT = 2**20, 64
+SLACK = 1.25
+"""A block may be this many times the size of the tensor in it."""
 
 
 class Buffers:
@@ -45,7 +47,7 @@ class Buffers:
     def _take(self, size: int) -> NDArray[np.uint8]:
         with self._lock:
             fitting = [
-                (len(block), -index) for index, block in enumerate(self._free) if size <= len(block) <= 1.25 * size
+                (len(block), -index) for index, block in enumerate(self._free) if size <= len(block) <= SLACK * size
             ]
             if fitting:
                 return self._free.pop(-min(fitting)[1])

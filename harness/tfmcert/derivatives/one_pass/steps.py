@@ -55,8 +55,10 @@ class Step:
     output: Place
     in_place: bool
     site: Site
+    is_curved: bool = False
+    """Whether it has curvature that some prediction may depend on."""
     adjoint: torch.Tensor | None = None
-    """Shape (queries, *output), for a step with curvature that some prediction depends on."""
+    """Shape (queries, *output), for a curved step and the queries that were last differentiated."""
 
     @property
     def operands(self) -> list[Operand]:
@@ -72,6 +74,8 @@ class Tape:
     labels: Place
     steps: list[Step]
     gradients: torch.Tensor
-    """Shape (queries, n)."""
+    """Shape (queries, n). A row is filled when its query is differentiated."""
+    differentiate: Callable[[list[int]], None]
+    """Gives the curved steps their adjoints for these queries, in the place of any that they had."""
     roundoff: float
     """Of the coarsest format that a label-dependent tensor had."""

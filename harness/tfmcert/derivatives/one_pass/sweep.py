@@ -18,15 +18,20 @@ from tfmcert.progress import Progress
 EVERYWHERE = Site("all", "all")
 
 
-def sweep(tape: Tape, columns: torch.Tensor, by_site: bool, progress: Progress) -> dict[Site, torch.Tensor]:
-    """The Hessians' block for the labels in `columns`, shape (queries, columns, columns), as a sum of parts."""
+def sweep(
+    tape: Tape, columns: torch.Tensor, queries: int, by_site: bool, progress: Progress
+) -> dict[Site, torch.Tensor]:
+    """The Hessians' block for the labels in `columns`, shape (queries, columns, columns), as a sum of parts.
+
+    The tape holds the adjoints of that many queries.
+    """
     like, width = tape.gradients, len(columns)
     seed = like.new_zeros(tape.labels.capacity, width)
     seed[columns, torch.arange(width)] = 1.0
     mirrors = {tape.labels.storage: seed}
     parts: dict[Site, torch.Tensor] = {}
     efforts = np.cumsum([_effort(step) for step in tape.steps])
-    with start_threads(len(like), width, like) as threads:
+    with start_threads(queries, width, like) as threads:
         for (step, finished), effort in zip(with_last_uses(tape), efforts, strict=True):
             _run(step, mirrors, threads, width)
             for storage in finished:

@@ -1,7 +1,8 @@
-"""Run a label map once, and record its label-dependent operations with their adjoints."""
+"""Run a label map once, and record its label-dependent operations."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tfmcert.derivatives.attention import EagerAttention
+from tfmcert.derivatives.evaluation import LabelFunction, evaluate_with_graph
 from tfmcert.derivatives.one_pass import rules
+from tfmcert.derivatives.one_pass.adjoints import fill_adjoints
 from tfmcert.derivatives.one_pass.operation import TangentRule, UnsupportedError
 from tfmcert.derivatives.one_pass.sites import Locator
 from tfmcert.derivatives.one_pass.steps import Operand, Place, Step, Tape
-from tfmcert.derivatives.products import LabelFunction, detached, evaluate_with_graph
 
 
 def record(g: LabelFunction, y: torch.Tensor, *, block_scores: bool) -> Tape:
@@ -26,8 +28,12 @@ def record(g: LabelFunction, y: torch.Tensor, *, block_scores: bool) -> Tape:
     recorder.note_edges()
     steps = _needed_for(Place.of(predictions), recorder.steps)
     curved = [step for step in steps if id(step) in recorder.edges]
-    gradients = _fill_adjoints(predictions, labels, curved, [recorder.edges[id(step)] for step in curved])
-    return Tape(Place.of(labels), steps, gradients, recorder.roundoff)
+    for step in curved:
+        step.is_curved = True
+    gradients = labels.new_zeros(len(predictions), len(labels))
+    edges = [recorder.edges[id(step)] for step in curved]
+    differentiate = partial(fill_adjoints, predictions, labels, curved, edges, gradients)
+    return Tape(Place.of(labels), steps, gradients, differentiate, recorder.roundoff)
 
 
 class _Recorder(TorchDispatchMode):
@@ -167,30 +173,3 @@ def _needed_for(predictions: Place, steps: list[Step]) -> list[Step]:
             kept.append(step)
             needed.update(place.storage for place in step.inputs)
     return kept[::-1]
-
-
-def _fill_adjoints(
-    predictions: torch.Tensor,
-    labels: torch.Tensor,
-    steps: list[Step],
-    edges: Sequence[tuple[GradientEdge, Place]],
-) -> torch.Tensor:
-    """One backward pass per query. Returns the gradients with respect to the labels."""
-    targets = [get_gradient_edge(labels), *(edge for edge, _ in edges)]
-    gradients = labels.new_zeros(len(predictions), len(labels))
-    for query, prediction in enumerate(predictions):
-        gradient, *adjoints = torch.autograd.grad(prediction, targets, retain_graph=True, allow_unused=True)
-        if gradient is None:
-            raise detached()
-        gradients[query] = gradient
-        for step, (_, owner), adjoint in zip(steps, edges, adjoints, strict=True):
-            if adjoint is None:
-                continue
-            if owner != step.output:
-                mirror = adjoint.new_empty(owner.capacity, 1)
-                owner.within(mirror).copy_(adjoint[..., None])
-                adjoint = step.output.within(mirror)[..., 0]
-            if step.adjoint is None:
-                step.adjoint = labels.new_zeros(len(predictions), *step.output.shape)
-            step.adjoint[query] = adjoint
-    return gradients

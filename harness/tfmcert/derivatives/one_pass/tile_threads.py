@@ -18,6 +18,10 @@ CPU_TILE, ACCELERATOR_TILE = 2**18, 2**24
 """Elements in a tile of a tangent. On a CPU that is 1 MiB, a core's own cache."""
 
 
+def tile_elements(like: torch.Tensor) -> int:
+    return CPU_TILE if like.is_cpu else ACCELERATOR_TILE
+
+
 class TileThreads:
     """Each thread runs whole tiles on one core and keeps its own sum, so no kernel waits for another thread.
 
@@ -27,7 +31,7 @@ class TileThreads:
     def __init__(self, pool: ThreadPoolExecutor, grams: list[Gram], like: torch.Tensor) -> None:
         self._pool, self._grams = pool, grams
         self.buffers = Buffers(like)
-        self.tile = CPU_TILE if like.is_cpu else ACCELERATOR_TILE
+        self.tile = tile_elements(like)
 
     def each(self, tiles: Sequence[Tile], work: Callable[[Tile, Gram], object]) -> None:
         def run(index: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -10,9 +11,11 @@ PIN = "TFMCERT_BENCHMARK_PIN"
 """Names the release that an environment is meant to run, as in `tabicl==2.2.0`."""
 MODELS = {"tabicl": "tabicl-v2", "tabpfn": "tabpfn-v3", "tabdpt": "tabdpt-v{minor}"}
 ROWS, QUERIES, PRODUCTS = 64, 4, 8
+MANY_ROWS = 384
+"""Enough for a graph to show beside the interpreter's own memory."""
 
 
-def label_map() -> Any:
+def label_map(rows: int = ROWS) -> Any:
     """Random weights at miniature size, which every release of every package can build."""
     package, _, pinned = os.environ[PIN].partition("==")
     # Each matrix entry is a separate `pip install`, and a later one can move an earlier one's pin.
@@ -24,7 +27,7 @@ def label_map() -> Any:
     from tfmcert.models.model import Model
 
     model = Model(MODELS[package].format(minor=".".join(pinned.split(".")[:2])), "untrained")
-    context = draw_context(load_table("diabetes"), ROWS, QUERIES)
+    context = draw_context(load_table("diabetes"), rows, QUERIES)
     return model.label_map(context.X, context.y, context.X_query)
 
 
@@ -37,57 +40,98 @@ def _fastest(work: Callable[[], object], repeats: int) -> float:
     return min(seconds() for _ in range(repeats))
 
 
+def _products(g: Any, route: str, count: int) -> Callable[[], object]:
+    """The `recomputed` route is the fused one under half the budget that its whole graph needs."""
+    import torch
+
+    from tfmcert.derivatives import memory
+    from tfmcert.derivatives.products import Derivatives
+
+    is_tight = route == "recomputed"
+    with memory.limited(memory.estimate(g, g.labels).footprint.needed(2) // 2 if is_tight else None):
+        derivatives = Derivatives(g, g.labels, fused=route != "plain")
+    if derivatives.is_recomputing != is_tight:
+        raise AssertionError(f"the {route} route was not the one taken")
+    operator = derivatives.hessian_operator(derivatives.only(0))
+    return lambda: operator @ torch.eye(len(g.labels), count)
+
+
 class _Case:
     timeout = 600
-    version = "1"
+    version = "2"
     """Raise it when the shared case changes: asv hashes only a benchmark's own source."""
 
-    def setup(self, *_: str) -> None:
-        self.g = label_map()
+
+class _Figures(_Case):
+    unit = "seconds"
+
+    def setup_cache(self) -> dict[str, float]:
+        """One process measures them all, since starting one costs more than any of them."""
+        import tfmcert
+        from tfmcert.certification.validation import validate
+
+        g = label_map()
+        figures = {route: _fastest(_products(g, route, PRODUCTS), repeats=3) / PRODUCTS for route in Product.params}
+        sketch = partial(tfmcert.certify, g, g.labels, "sketch")
+        return figures | {
+            "one-pass": _fastest(partial(tfmcert.hessian, g, g.labels, "one-pass"), repeats=2),
+            "columns": _fastest(partial(tfmcert.hessian, g, g.labels, "columns"), repeats=1),
+            "verdict": _fastest(partial(sketch, stop_above=0), repeats=2),
+            "shares": _fastest(sketch, repeats=1),
+            "validation": validate(g, g.labels).median_error,
+        }
 
 
-class Hessian(_Case):
+class Hessian(_Figures):
     """All four queries' exact Hessians."""
 
     params = ("one-pass", "columns")
     param_names = ("engine",)
-    unit = "seconds"
 
-    def _compute(self, engine: Any) -> None:
-        import tfmcert
-
-        tfmcert.hessian(self.g, self.g.labels, engine)
-
-    def track_seconds(self, engine: str) -> float:
-        return _fastest(lambda: self._compute(engine), repeats=2 if engine == "one-pass" else 1)
-
-    def peakmem_process(self, engine: str) -> None:
-        self._compute(engine)
+    def track_seconds(self, figures: dict[str, float], engine: str) -> float:
+        return figures[engine]
 
 
-class Product(_Case):
+class Product(_Figures):
     """One Hessian product: `plain` is what `columns` repeats, and `fused` is the sketch's."""
 
-    params = ("plain", "fused")
+    params = ("plain", "fused", "recomputed")
     param_names = ("engine",)
-    unit = "seconds"
 
-    def track_seconds(self, engine: str) -> float:
-        import torch
-
-        from tfmcert.derivatives.products import Derivatives
-
-        derivatives = Derivatives(self.g, self.g.labels, fused=engine == "fused")
-        operator = derivatives.hessian_operator(derivatives.only(0))
-        return _fastest(lambda: operator @ torch.eye(ROWS, PRODUCTS), repeats=3) / PRODUCTS
+    def track_seconds(self, figures: dict[str, float], engine: str) -> float:
+        return figures[engine]
 
 
-class Validation(_Case):
+class Sketch(_Figures):
+    """A whole certification, with its audit."""
+
+    params = ("verdict", "shares")
+    param_names = ("goal",)
+
+    def track_seconds(self, figures: dict[str, float], goal: str) -> float:
+        return figures[goal]
+
+
+class Validation(_Figures):
     """Eager Hessian products against central differences of the native-kernel gradient."""
 
     unit = "relative error"
 
-    def track_median_error(self) -> float:
-        from tfmcert.certification.validation import validate
+    def track_median_error(self, figures: dict[str, float]) -> float:
+        return figures["validation"]
 
-        return validate(self.g, self.g.labels).median_error
+
+class Memory(_Case):
+    """The whole process: for the exact Hessians, and for two products on a larger context by either route."""
+
+    params = ("one-pass", "fused", "recomputed")
+    param_names = ("engine",)
+
+    def peakmem_process(self, engine: str) -> None:
+        import tfmcert
+
+        if engine == "one-pass":
+            g = label_map()
+            tfmcert.hessian(g, g.labels, "one-pass")
+        else:
+            _products(label_map(MANY_ROWS), engine, 2)()

@@ -60,14 +60,22 @@ def apply(operation: Operation) -> None:
         heads = Heads(q[:, span], centred, v, dq, dk, dv, scale, P, adjoint[:, span], operation.threads)
         if dq is None and dk is None:
             result = through_values(heads)
-        elif span.stop - span.start > ROWS_PER_FEATURE * width:
+        elif has_many_rows(span.stop - span.start, width):
             result = by_factors(heads, gram)
         else:
             result = by_scores(heads, gram)
         out[..., span, :, :] = result.view(out[..., span, :, :].shape)
 
-    per_head = (rows + keys) * width * directions
-    operation.threads.each(_groups([1, *batch], max(1, 2 * operation.threads.tile // per_head)), work)
+    together = heads_together(operation.threads.tile, rows, keys, width, directions)
+    operation.threads.each(_groups([1, *batch], together), work)
+
+
+def has_many_rows(rows: int, features: int) -> bool:
+    return rows > ROWS_PER_FEATURE * features
+
+
+def heads_together(tile: int, rows: int, keys: int, features: int, directions: int) -> int:
+    return max(1, 2 * tile // ((rows + keys) * features * directions))
 
 
 def _groups(batch: list[int], size: int) -> list[Group]:

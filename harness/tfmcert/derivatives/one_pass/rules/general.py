@@ -5,6 +5,9 @@ import torch
 from tfmcert.derivatives.one_pass.gram import Gram
 from tfmcert.derivatives.one_pass.operation import Operation
 
+TILES_AT_ONCE = 2
+"""Directions are batched until the operation's largest tensor has this size."""
+
 
 def apply(operation: Operation) -> None:
     """Reverse mode only: torch's forward mode is missing for some operations and wrong for others."""
@@ -15,7 +18,7 @@ def apply(operation: Operation) -> None:
         operation.out.zero_()
         return
     largest = max(tensor.numel() for tensor in (output, *inputs))
-    chunks = operation.threads.slices(operation.out.shape[-1], max(1, largest // 16))
+    chunks = operation.threads.slices(operation.out.shape[-1], max(1, largest // TILES_AT_ONCE))
 
     def along_tangents(pullbacks: tuple[torch.Tensor, ...], targets: list[torch.Tensor]) -> list[torch.Tensor]:
         """The gradient of sum(pullback * tangent) with respect to each target, for every direction."""
@@ -44,9 +47,11 @@ def apply(operation: Operation) -> None:
     operation.out.copy_(along_tangents(pull_back(placeholder), [placeholder])[0])
     if operation.adjoint is None:
         return
-    by_query = [along_tangents(pull_back(adjoint.to(output)), inputs) for adjoint in operation.adjoint]
 
-    def add(index: int, gram: Gram) -> None:
-        gram.add_cross(torch.stack([sources[index] for sources in by_query]) / 2, duals[index].tangent)
+    def add(term: tuple[int, torch.Tensor, torch.Tensor], gram: Gram) -> None:
+        gram.add_cross_for(*term)
 
-    operation.threads.each(range(len(duals)), add)
+    for query, adjoint in enumerate(operation.adjoint):
+        sources = along_tangents(pull_back(adjoint.to(output) / 2), inputs)  # The Gram sum adds the transpose.
+        operation.threads.each([(query, Z, dual.tangent) for Z, dual in zip(sources, duals, strict=True)], add)
+        del sources

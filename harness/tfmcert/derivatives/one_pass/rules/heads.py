@@ -73,7 +73,7 @@ def through_values(h: Heads) -> torch.Tensor:
 def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
     """Form S and follow the formula. The Gram product runs over all pairs, so this suits few rows."""
     out = through_values(h)
-    groups, rows, _, keys = h.W.shape
+    groups, rows, queries, keys = h.W.shape
     S = h.empty(groups, rows, keys, h.n)
     multiply(h.scaled_q[:, None], h.dk, S.transpose(1, 2))
     for i in h.spans(rows, keys * h.n):
@@ -82,13 +82,14 @@ def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
             tile += h.product(h.scaled_k[:, None], h.dq[:, i])
         tile -= P @ tile
         out[:, i] += h.product(P * h.v.mT[:, None], tile)
-    # A few keys at a time, so that a tile and its sources stay in cache for all the queries.
-    adjoints, W = h.adjoint.movedim(2, 0).contiguous()[:, :, None], h.W.permute(2, 0, 3, 1)[..., None]
-    for j in h.spans(keys, 2 * rows * h.n):
-        P, tile = h.P.mT[:, j, :, None], h.packed(S[:, :, j].transpose(1, 2))
-        for query, adjoint in enumerate(adjoints):
-            sources = h.product(adjoint, h.dv[:, j]).mul_(P).addcmul_(W[query, :, j], tile, value=0.5)
-            gram.add_cross_for(query, sources, tile)
+    # A few keys at a time, so that the sources W S / 2 + P (l.dv) of all the queries stay in cache.
+    halves, P = (h.W / 2).permute(0, 3, 1, 2).contiguous(), h.P.mT.contiguous()
+    for j in h.spans(keys, rows * queries * h.n):
+        tile = h.packed(S[:, :, j].transpose(1, 2))
+        sources = h.empty(*tile.shape[:3], queries, h.n)
+        torch.mul(halves[:, j, :, :, None], tile[:, :, :, None], out=sources)
+        _add_product(sources.flatten(2, 3), (P[:, j, :, None, None] * h.adjoint[:, None]).flatten(2, 3), h.dv[:, j])
+        gram.add_cross(sources.movedim(3, 0), tile)
     if h.dq is not None:
         for query, W in enumerate(h.W.unbind(2)):
             gram.add_cross_for(query, h.product(W * h.scale, h.dk.flatten(2)), h.dq)
