@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import tfmcert
 from tfmcert.derivatives import footprint
+from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.products import Derivatives
 from tfmcert.errors import AssumptionError
@@ -60,7 +61,7 @@ def hessian(request, monkeypatch, y):
 
     def compute(g, block_scores=False):
         if request.param in ("one-pass", "columns"):
-            return tfmcert.hessian(g, y[:N], request.param, block_scores=block_scores)
+            return compute_hessians(g, y[:N], request.param, block_scores=block_scores).values
         with monkeypatch.context() as patch:
             if request.param == "recomputed":
                 patch.setattr(footprint.Footprint, "needed", lambda *_: 2**60)
@@ -72,7 +73,7 @@ def hessian(request, monkeypatch, y):
 
 @pytest.mark.parametrize("name", WRITINGS)
 def test_the_writing_changes_neither_the_hessian_nor_what_blocking_leaves(y, hessian, name):
-    whole, blocked = (tfmcert.hessian(network(plain), y[:N], "columns", block_scores=b) for b in (False, True))
+    whole, blocked = (compute_hessians(network(plain), y[:N], "columns", block_scores=b).values for b in (False, True))
     assert (whole - blocked).norm() > 0.1
     torch.testing.assert_close(hessian(network(WRITINGS[name])), whole)
     torch.testing.assert_close(hessian(network(WRITINGS[name]), block_scores=True), blocked)

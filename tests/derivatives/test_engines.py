@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tfmcert
+from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.one_pass import tiling
 from tfmcert.derivatives.one_pass.needs import Needs
@@ -145,6 +146,19 @@ def test_a_small_budget_gives_the_same_hessian_in_smaller_sweeps(y, monkeypatch,
     assert (len(sizes) == 1) == (group == 8)
     with pytest.raises(UnavailableError, match=r"needs about .* GiB .* --method sketch"):
         tiling.hessian_parts(tape, needs.of(1, 1), False, silent)
+
+
+def test_auto_takes_columns_where_the_budget_makes_sweeps_slower_still(y):
+    rows = torch.linspace(-1, 1, 256, dtype=y.dtype)
+
+    def g(y):
+        return (y[:, None] * rows).sin().mean(0).square().view(4, -1).sum(1)
+
+    tight = Needs(record(g, y, block_scores=False), by_site=False).of(1, 8)
+    with pytest.warns(tfmcert.TfmcertWarning, match="about 4 times slower"):
+        result = compute_hessians(g, y, "auto", memory=tight)
+    assert result.engine == "columns"
+    torch.testing.assert_close(result.values, compute_hessians(g, y, "one-pass").values)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("can't allocate memory")])

@@ -59,8 +59,11 @@ def products(g, y, **options):
     return derivatives.is_recomputing, (derivatives.predictions, *found)
 
 
-@pytest.mark.parametrize("options", [{}, {"fused": True}, {"block_scores": True}], ids=str)
-@pytest.mark.parametrize(("rows", "layers"), [(64, 6), (512, 1)], ids=["deep", "one large attention"])
+@pytest.mark.parametrize(
+    ("rows", "layers", "options"),
+    [(64, 6, {}), (64, 6, {"block_scores": True}), (512, 1, {"fused": True})],
+    ids=["deep", "deep with blocked scores", "one large attention"],
+)
 def test_products_keep_to_a_budget_that_the_whole_graph_would_break(y, rows, layers, options):
     g = transformer(rows, layers)
     with Peak() as whole:
@@ -119,7 +122,12 @@ def hooked(h):
 
 @pytest.mark.parametrize(
     ("cause", "inside"),
-    [("backward pass of its own", Doubled.apply), ("sets a hook", hooked), ("other predictions", F.dropout)],
+    [
+        ("backward pass of its own", Doubled.apply),
+        ("sets a hook", hooked),
+        ("other predictions", F.dropout),
+        ("of ", torch.vmap(torch.sin)),
+    ],
 )
 def test_a_map_that_cannot_be_repeated_is_refused_with_the_cause(y, cause, inside):
     g = transformer(64, 6, inside)

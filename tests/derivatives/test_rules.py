@@ -11,6 +11,7 @@ from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.bounded import planning
 from tfmcert.derivatives.bounded.passes import Recomputation
 from tfmcert.derivatives.bounded.recording import record_program
+from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.one_pass import gram, rules, tile_threads
 from tfmcert.derivatives.one_pass.rules import general, linear, movement, normalization, pointwise
 from tfmcert.derivatives.one_pass.tape import record
@@ -21,6 +22,10 @@ SHAPE = (2, 3, 12, 16)
 
 def fixed(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float64)
+
+
+def hessian(g, y, engine, block_scores=False):
+    return compute_hessians(g, y, engine, block_scores=block_scores).values
 
 
 def around(operation):
@@ -152,14 +157,12 @@ def tiling(request, monkeypatch):
 def test_rule(y, rule, name):
     g, y = around(CASES[rule][name]), y[:10]
     assert rule in [step.rule.apply for step in record(g, y, block_scores=False).steps]
-    torch.testing.assert_close(tfmcert.hessian(g, y, "one-pass"), tfmcert.hessian(g, y, "columns"), rtol=0, atol=1e-11)
+    torch.testing.assert_close(hessian(g, y, "one-pass"), hessian(g, y, "columns"), rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", ATTENTION)
 def test_blocked_scores(y, name):
-    fast, plain = (
-        tfmcert.hessian(around(ATTENTION[name]), y[:10], e, block_scores=True) for e in ("one-pass", "columns")
-    )
+    fast, plain = (hessian(around(ATTENTION[name]), y[:10], e, block_scores=True) for e in ("one-pass", "columns"))
     torch.testing.assert_close(fast, plain, rtol=0, atol=1e-11)
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -12,18 +12,16 @@ from tfmcert.derivatives.limits import release_freed
 from tfmcert.derivatives.memory import (
     budget,
     estimate,
-    explaining_exhaustion,
     is_exhausted,
     limited,
     refusal,
-    require_room,
 )
 from tfmcert.derivatives.one_pass.operation import UnsupportedError
 from tfmcert.derivatives.one_pass.sites import Site
 from tfmcert.derivatives.one_pass.tape import record
-from tfmcert.derivatives.one_pass.tiling import hessian_parts
+from tfmcert.derivatives.one_pass.tiling import OutpacedError, hessian_parts
 from tfmcert.derivatives.precision import strict_arithmetic
-from tfmcert.derivatives.products import Derivatives, LabelFunction, as_labels, finite, to_numpy
+from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, to_numpy
 from tfmcert.errors import TfmcertError, TfmcertWarning, UnavailableError, summary, unknown
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.probes import rademacher
@@ -37,27 +35,6 @@ class Hessians:
     values: torch.Tensor
     engine: str
     by_site: dict[Site, torch.Tensor] | None = None
-
-
-def hessian(
-    g: LabelFunction,
-    y: Any,
-    engine: Engine = "auto",
-    *,
-    block_scores: bool = False,
-    memory: int | None = None,
-) -> torch.Tensor:
-    """The Hessian of each of `g`'s predictions at the labels `y`, shape (queries, n, n).
-
-    `columns` is the paper's method. `one-pass` is several times faster, and checks its result against one plain
-    product. `auto` is `one-pass`, falling back to `columns` with a warning. With `block_scores`, derivatives do
-    not pass through attention scores. `memory` is a budget in bytes; the default is most of what is free.
-    """
-    check_engine(engine)
-    labels = as_labels(y, g)
-    with explaining_exhaustion(), limited(memory):
-        require_room(g, labels, memory, dense=True)
-        return compute_hessians(g, labels, engine, block_scores=block_scores, memory=memory).values
 
 
 def check_engine(engine: str) -> None:
@@ -86,7 +63,9 @@ def _by_first_engine_that_can(
         _require_room_for_tape(g, y)
         check = _Check(g, y, block_scores)  # first, so that a fault of the map is not blamed on the engine
         try:
-            return _one_pass(g, y, check, block_scores, budget(None, y.device), by_site, progress)
+            return _one_pass(g, y, check, block_scores, engine == "auto" and not by_site, by_site, progress)
+        except OutpacedError:
+            pass
         except Exception as error:  # the plain product worked, so `columns` will, whatever failed here
             if isinstance(error, TfmcertError) or is_exhausted(error):
                 raise
@@ -94,6 +73,7 @@ def _by_first_engine_that_can(
             if engine == "one-pass":
                 raise UnavailableError(f"the one-pass engine cannot do this map ({cause}); use columns") from error
             warnings.warn(f"falling back to the slower columns engine: {cause}", TfmcertWarning, stacklevel=4)
+    release_freed()
     values = hessian_by_columns(g, y, block_scores=block_scores, progress=progress)
     finite(values, "curvature")
     return Hessians(values, "columns")
@@ -128,7 +108,7 @@ def _one_pass(
     y: torch.Tensor,
     check: _Check,
     block_scores: bool,
-    memory: int,
+    may_yield: bool,
     by_site: bool,
     progress: Progress,
 ) -> Hessians:
@@ -136,7 +116,7 @@ def _one_pass(
         if y.dtype not in (torch.float32, torch.float64):
             raise UnsupportedError(f"the map computes in {y.dtype}")
         tape = record(g, y, block_scores=block_scores)
-        parts = hessian_parts(tape, memory, by_site, progress)
+        parts = hessian_parts(tape, budget(None, y.device), by_site, progress, may_yield=may_yield)
     gradients, roundoff = tape.gradients, tape.roundoff
     del tape
     release_freed()

@@ -18,7 +18,7 @@ SAVED_COPIES = {1: 2, 2: 6}
 SCORE_COPIES = {1: 0, 2: 8}
 TEMPORARIES = {1: 4, 2: 8}
 """A backward pass holds about this many copies of what the forward pass saved, of the scores, and of its largest
-result. They were measured as resident memory, so they include what the allocator wastes."""
+result. They are generous, since the allocator wastes about as much again as the tensors take."""
 
 
 @dataclass

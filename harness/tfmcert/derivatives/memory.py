@@ -16,7 +16,7 @@ from tfmcert.derivatives.evaluation import LabelFunction, evaluate
 from tfmcert.derivatives.footprint import Footprint, Order, attend_in_tiles, dropping_saved
 from tfmcert.derivatives.limits import free_bytes
 from tfmcert.derivatives.precision import strict_arithmetic
-from tfmcert.errors import InputError, UnavailableError
+from tfmcert.errors import InputError, UnavailableError, summary
 
 USABLE = 0.8
 TILES = 64
@@ -138,10 +138,14 @@ def plan_within_budget(g: LabelFunction, y: torch.Tensor, order: Order, *, block
 
 @contextmanager
 def explaining_no_replay(g: LabelFunction, y: torch.Tensor, order: Order) -> Iterator[None]:
+    """The map itself has run by now, so an error of torch's comes from recording or repeating it."""
     try:
         yield
-    except NotReplayableError as error:
-        alternative = f"fewer rows (the map cannot be recomputed in parts, because {error})"
+    except (NotReplayableError, RuntimeError) as error:
+        if is_exhausted(error):
+            raise
+        cause = error if isinstance(error, NotReplayableError) else f"of {summary(error)}"
+        alternative = f"fewer rows (the map cannot be recomputed in parts, because {cause})"
         raise _too_large(y, order, estimate(g, y).footprint.needed(order), alternative) from error
 
 

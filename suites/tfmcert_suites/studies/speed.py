@@ -25,7 +25,8 @@ import tfmcert
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
 from tfmcert.derivatives.attention import EagerAttention
-from tfmcert.models.model import LabelMap, Model
+from tfmcert.derivatives.products import LabelFunction
+from tfmcert.models.model import Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 GIB = 2**30
@@ -52,7 +53,7 @@ class Trial:
     memory: int | None = None
 
 
-Method = Callable[[LabelMap, Trial], tuple[float, str]]
+Method = Callable[[LabelFunction, torch.Tensor, Trial], tuple[float, str]]
 """It returns its seconds and a note."""
 
 
@@ -100,7 +101,7 @@ def _row(method: Method, trial: Trial, reference: float | None = None, checkout:
 def _measure(method: Method, trial: Trial) -> tuple[float, str, float]:
     context = draw_context(load_table(trial.table), trial.rows, trial.queries)
     g = Model(trial.model, trial.weights).label_map(context.X, context.y, context.X_query)
-    seconds, note = method(g, trial)
+    seconds, note = method(g, g.labels, trial)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
     return seconds, note, peak / GIB
 
@@ -111,8 +112,8 @@ def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.process_time() - started, result
 
 
-def paper(g: LabelMap, trial: Trial) -> tuple[float, str]:
-    y = g.labels.requires_grad_()
+def paper(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
+    y.requires_grad_()
     with EagerAttention():
         forward, predictions = _timed(lambda: g(y))
     backward, (gradient,) = _timed(lambda: torch.autograd.grad(predictions[0], y, create_graph=True))
@@ -125,24 +126,20 @@ def paper(g: LabelMap, trial: Trial) -> tuple[float, str]:
     return forward + trial.queries * (backward + len(y) * columns / TIMED_COLUMNS), f"from {TIMED_COLUMNS} columns"
 
 
-def exact(g: LabelMap, trial: Trial) -> tuple[float, str]:
-    return _timed(lambda: tfmcert.hessian(g, g.labels, "one-pass", memory=trial.memory))[0], ""
+def exact(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
+    return _timed(lambda: tfmcert.hessian(g, y, "one-pass", memory=trial.memory))[0], ""
 
 
-def shares(g: LabelMap, trial: Trial, stop_above: float | None = None) -> tuple[float, str]:
-    seconds, result = _timed(
-        partial(tfmcert.certify, g, g.labels, "sketch", memory=trial.memory, stop_above=stop_above)
-    )
+def shares(g: LabelFunction, y: torch.Tensor, trial: Trial, stop_above: float | None = None) -> tuple[float, str]:
+    seconds, result = _timed(partial(tfmcert.certify, g, y, "sketch", memory=trial.memory, stop_above=stop_above))
     return seconds, f"{result.verdict} after {result.products} products"
 
 
-def verdict(g: LabelMap, trial: Trial) -> tuple[float, str]:
-    return shares(g, trial, stop_above=0)
+def verdict(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
+    return shares(g, y, trial, stop_above=0)
 
 
-def torch_func(g: LabelMap, trial: Trial) -> tuple[float, str]:
-    y = g.labels
-
+def torch_func(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
     def first_query(labels: torch.Tensor) -> torch.Tensor:
         with EagerAttention():
             return g(labels)[0]

@@ -7,7 +7,7 @@ Labels taken in blocks need narrower tangents, and each pair of blocks takes a s
 import warnings
 from dataclasses import dataclass
 from itertools import combinations, product
-from math import ceil, comb
+from math import ceil, comb, inf
 
 import torch
 
@@ -21,9 +21,10 @@ from tfmcert.errors import TfmcertWarning
 from tfmcert.progress import Progress, part
 
 MAX_BLOCKS = 16
-"""With more of them the engine is slower than `columns`."""
-SET_UP, TANGENTS = 16, 3
-"""Setting a sweep up costs about as much as this many directions, and its tangents as much as this many queries."""
+"""A budget that calls for more is refused."""
+SET_UP, TANGENTS, COLUMN = 16, 3, 12
+"""Effort is counted in the curvature of one direction for one query. A direction's tangents cost about `TANGENTS`,
+setting a sweep up adds `SET_UP` directions, and one plain Hessian product costs about `COLUMN`."""
 NOTABLE_SLOWDOWN = 3
 
 
@@ -42,17 +43,27 @@ class Split:
         return sweeps * (self.width(n) + SET_UP) * (self.group + TANGENTS)
 
 
-def hessian_parts(tape: Tape, budget: int, by_site: bool, progress: Progress) -> dict[Site, torch.Tensor]:
-    """Hessians (queries, n, n) that sum to the whole."""
+class OutpacedError(Exception):
+    """Within this budget, `columns` is the faster engine."""
+
+
+def hessian_parts(
+    tape: Tape, budget: int, by_site: bool, progress: Progress, *, may_yield: bool = False
+) -> dict[Site, torch.Tensor]:
+    """Hessians (queries, n, n) that sum to the whole. With `may_yield`, it may raise `OutpacedError` instead."""
     queries, n = tape.gradients.shape
     split = _fewest_blocks(tape, budget, by_site)
-    if (slowdown := split.effort(queries, n) / Split(queries, 2).effort(queries, n)) >= NOTABLE_SLOWDOWN:
+    effort, least = split.effort(queries, n), Split(queries, 2).effort(queries, n)
+    by_columns = max(least, COLUMN * queries * n) if may_yield else inf
+    if (slowdown := min(effort, by_columns) / least) >= NOTABLE_SLOWDOWN:
         warnings.warn(
             f"a budget of {budget / 2**30:.3g} GiB makes the exact Hessian about {slowdown:.0f} times slower; "
-            f"use --method sketch, or --memory {Needs(tape, by_site).of(queries, n) / 2**30:.3g}GiB for full speed",
+            f"use --method sketch, or about {Needs(tape, by_site).of(queries, n) / 2**30:.3g} GiB for full speed",
             TfmcertWarning,
             stacklevel=2,
         )
+    if by_columns < effort:
+        raise OutpacedError
     while True:
         try:
             return _assemble(tape, split, by_site, progress)
