@@ -1,9 +1,17 @@
+import multiprocessing
 import os
+import site
 import subprocess
+import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
+
+from tfmcert.runs.releases import inside, measuring
+from tfmcert.runs.releases.jobs import JOB, Job
+from tfmcert.runs.releases.overlays import Overlay
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +82,68 @@ def project(tmp_path):
 @pytest.fixture
 def another_project(tmp_path):
     return Project(tmp_path / "another")
+
+
+MODEL = """
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+
+from toy_parts import answer
+
+
+class Toy(RegressorMixin, BaseEstimator):
+    def fit(self, X, y):
+        self.X_, self.y_ = np.array(X, dtype=float), np.array(y, dtype=float)
+        self.n_features_in_ = self.X_.shape[1]
+        return self
+
+    def predict(self, X):
+        X = np.array(X, dtype=float)
+        weights = 1 / (1 + np.square(X[:, None] - self.X_).sum(-1))
+        return answer(weights @ self.y_ / weights.sum(1))
+"""
+GRID = """
+models = ["toy:Toy"]
+datasets = ["diabetes"]
+contexts = 1
+rows = 24
+method = "none"
+measurements = ["contracts"]
+only_contracts = ["tables/plain", "queries/alone/plain", "queries/reordered/plain"]
+"""
+
+
+@pytest.fixture
+def toy():
+    """The files of a small estimator, whose predictions `p` pass through an expression in another module."""
+    return lambda answer="p": {"toy.py": MODEL, "toy_parts.py": f"import numpy as np\ndef answer(p): return {answer}"}
+
+
+@pytest.fixture
+def grid(tmp_path):
+    (tmp_path / "grid.toml").write_text(GRID)
+    return tmp_path / "grid.toml"
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Measures sides in forks of this process, which saves importing torch for each. Lists the jobs that it ran."""
+    jobs = []
+
+    def enter(python, folder, cwd):
+        os.chdir(cwd)
+        sys.dont_write_bytecode = True
+        own = Overlay(python.parents[1]).packages
+        inherited, sys.path[:] = sys.path[:], []
+        site.addsitedir(str(own))
+        sys.path[:] = [sysconfig.get_path("stdlib"), *sys.path, *inherited]
+        inside.measure(folder)
+
+    def follow(command, cwd, say, timeout):
+        jobs.append(Job.model_validate_json((command[-1] / JOB).read_text()))
+        process = multiprocessing.get_context("fork").Process(target=enter, args=(command[0], command[-1], cwd))
+        process.start()
+        process.join()
+
+    monkeypatch.setattr(measuring, "follow", follow)
+    return jobs

@@ -4,8 +4,12 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from threading import Thread
+
+import psutil
 
 from tfmcert.errors import UnavailableError
 
@@ -14,6 +18,7 @@ from tfmcert.errors import UnavailableError
 REDIRECTIONS = re.compile(
     r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY|PREFIX)|PIP_(TARGET|PREFIX|ROOT|USER|PYTHON)|PYTHONPATH"
 )
+GRACE_SECONDS = 5
 INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
 
 
@@ -43,6 +48,39 @@ def call(
         output = (done.stdout + done.stderr).decode(errors="replace")
         raise ProgramError(_telling_line(output) or f"{Path(command[0]).name} ended with code {done.returncode}")
     return os.fsdecode(done.stdout)
+
+
+def follow(command: Sequence[str | Path], cwd: Path, say: Callable[[str], None], timeout: float | None) -> None:
+    """Run a program, and pass on each line that it prints. Neither it nor its children outlive this call."""
+    output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    process = psutil.Popen(command, cwd=cwd, env=variables(), stdin=subprocess.DEVNULL, **output)
+    relay = Thread(target=lambda: [say(line.rstrip()) for line in process.stdout], daemon=True)
+    relay.start()
+    try:
+        code = process.wait(timeout)
+    except psutil.TimeoutExpired:
+        _stop(process)
+        raise ProgramError(f"it took over {timeout:g} seconds") from None
+    except BaseException:
+        _stop(process)
+        raise
+    finally:
+        relay.join(GRACE_SECONDS)
+    if code in INTERRUPTED:
+        raise KeyboardInterrupt
+    if code:
+        raise ProgramError(f"its process ended with code {int(code)}")
+
+
+def _stop(process: psutil.Popen) -> None:
+    """It is asked first, so that it can save what it has finished."""
+    with suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+        process.terminate()
+        psutil.wait_procs([process], GRACE_SECONDS)
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
 
 
 def _telling_line(output: str) -> str:

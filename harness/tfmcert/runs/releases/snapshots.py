@@ -12,7 +12,7 @@ from tfmcert.runs.releases.sides import Checkout, Revision
 
 MAX_BYTES = 2 * 2**30
 MAX_FILES = 50_000
-OUTPUT_MARK = "comparison.json"
+OUTPUT_MARK = ".tfmcert-comparison"
 # These mark a virtual environment, a conda environment, a tool's cache, and a comparison's output.
 NOT_SOURCE = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", OUTPUT_MARK)
 

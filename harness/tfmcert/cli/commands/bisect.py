@@ -1,0 +1,44 @@
+"""`tfmcert bisect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tfmcert.cli import options as o
+from tfmcert.cli import sides as s
+from tfmcert.cli.terminal import note, print_json, say
+from tfmcert.errors import TfmcertError
+
+JOB, PLACE = o.Job.TRACE, 1
+
+
+def bisect(
+    model: o.ModelName,
+    good: Annotated[str, typer.Option(metavar="REF", help="A commit that is as it should be.")],
+    bad: Annotated[str, typer.Option(metavar="REF", help="A later one, which fails against it.")],
+    repo: Annotated[Path, typer.Option(metavar="DIR", help="The model's git checkout. It is only read.")] = Path(),
+    weights: s.Weights = None,
+    grid: s.Grid = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Follow only the checks with this key or glob; may be repeated."),
+    ] = None,
+    fresh: s.Fresh = False,
+    timeout: s.Timeout = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find the first commit that fails against a good one."""
+    from tfmcert.report import releases as formats
+    from tfmcert.runs.releases import bisection
+    from tfmcert.runs.releases.measuring import Measurer
+    from tfmcert.runs.releases.repository import Repository
+
+    job, repository = s.job_from(model, weights, grid), Repository.around(repo)
+    with s.resumable():
+        found = bisection.bisect(repository, (good, bad), job, Measurer(note, fresh, timeout), only or ())
+    if as_json:
+        print_json(formats.bisection_json(found))
+    else:
+        say(*formats.bisection_lines(found))
+    raise typer.Exit(0 if found.commit else TfmcertError.exit_code)

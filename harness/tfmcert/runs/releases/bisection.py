@@ -1,0 +1,121 @@
+"""The first commit at which something fails that the good one passes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from tfmcert.errors import InputError, UnavailableError, unknown
+from tfmcert.gate.judging import gate
+from tfmcert.runs.releases.jobs import Job
+from tfmcert.runs.releases.measuring import Measured, Measurer
+from tfmcert.runs.releases.narrowing import as_baseline_for, narrowed
+from tfmcert.runs.releases.repository import Commit, Repository
+from tfmcert.runs.releases.search import Mark, first_bad
+from tfmcert.runs.releases.sides import Revision
+from tfmcert.runs.releases.steps import PLAIN_KEY, Finding, Step, crash, step
+
+
+@dataclass(frozen=True)
+class Trial:
+    commit: Commit
+    mark: Mark
+    reason: str = ""
+    """Why it was skipped."""
+    broken: Sequence[Finding] = ()
+    """Those of the failures sought that it has."""
+    first_layer: str | None = None
+
+
+@dataclass(frozen=True)
+class Bisection:
+    good: Commit
+    bad: Commit
+    sought: list[Finding]
+    trials: list[Trial]
+    suspects: list[Commit]
+    """The oldest commit found bad, and then any skipped ones that may be bad before it."""
+    oldest_bad: Trial
+
+    @property
+    def commit(self) -> Commit | None:
+        return None if self.suspects[1:] else self.suspects[0]
+
+    @property
+    def later(self) -> list[Finding]:
+        """The failures of the bad end that the commit does not have."""
+        explained = {finding.place for finding in self.oldest_bad.broken}
+        return [finding for finding in self.sought if finding.place not in explained]
+
+
+def bisect(
+    repository: Repository, refs: tuple[str, str], job: Job, measure: Measurer, only: Sequence[str] = ()
+) -> Bisection:
+    """`refs` are the good one and the bad one. `only` holds patterns for the keys of the checks to follow."""
+    good, bad = map(repository.commit, refs)
+    if good == bad:
+        raise InputError(f"{refs[0]!r} and {refs[1]!r} are the same commit")
+    if not repository.is_ancestor(good, bad):
+        fix = "swap them" if repository.is_ancestor(bad, good) else "give one that is, such as their merge base"
+        raise InputError(f"the good commit {refs[0]!r} is not an ancestor of the bad one, {refs[1]!r}; {fix}")
+    first, last = (_end(measure(Revision(*end), job)) for end in zip(refs, [repository] * 2, (good, bad), strict=True))
+    overall = step(first, last)
+    sought = _sought(overall, only)
+    measure.say(f"following {len(sought)} of the checks that fail on {refs[1]}")
+
+    settings = narrowed([part.setting for part in last.run], sought)
+    reference, trials = as_baseline_for(settings, first), dict[Commit, Trial]()
+
+    def mark(commit: Commit, suspects: int) -> Mark:
+        measure.say(f"{suspects} suspects are left; trying {commit}")
+        measured = measure(Revision(commit.short, repository, commit), Job.of(settings))
+        trial = trials[commit] = _judged(commit, measured, reference, last, sought)
+        measure.say(f"{commit.short}: {trial.mark} {trial.reason}".strip())
+        return trial.mark
+
+    suspects = first_bad(repository, good, bad, mark)
+    oldest_bad = trials.get(suspects[0], Trial(bad, "bad", broken=sought, first_layer=overall.outcome.first_layer))
+    return Bisection(good, bad, sought, list(trials.values()), suspects, oldest_bad)
+
+
+def _end(measured: Measured) -> Measured:
+    if measured.problem:
+        kind = InputError if measured.exit_code == InputError.exit_code else UnavailableError
+        raise kind(f"{measured.label} {measured.problem}")
+    return measured
+
+
+def _sought(overall: Step, only: Sequence[str]) -> list[Finding]:
+    if not overall.failures:
+        raise InputError(f"nothing fails on {overall.new} against {overall.old}, so there is nothing to look for")
+    if not overall.regressions:
+        cause = next(finding for finding in overall.failures if finding.check.key == "baseline")
+        raise UnavailableError(f"the two ends cannot be compared in {cause.setting}: {cause.check.message}")
+    keys = dict.fromkeys(finding.check.key for finding in overall.regressions)
+    for pattern in only:
+        if not any(fnmatchcase(key, pattern) for key in keys):
+            raise unknown("failing check", pattern, keys)
+    return [f for f in overall.regressions if not only or any(fnmatchcase(f.check.key, pattern) for pattern in only)]
+
+
+def _judged(commit: Commit, measured: Measured, reference: Measured, last: Measured, sought: list[Finding]) -> Trial:
+    """A commit that crashes is bad only if that very crash is what is sought."""
+    if measured.problem:
+        return Trial(commit, "skip", f"it {measured.problem}")
+    expected = _crashes(last)
+    astray = {name: text for name, text in _crashes(measured).items() if _kind(text) != _kind(expected.get(name, ""))}
+    found, places = step(reference, measured), {finding.place for finding in sought}
+    if broken := [f for f in found.regressions if f.place in places and f.setting not in astray]:
+        return Trial(commit, "bad", broken=broken, first_layer=found.outcome.first_layer)
+    # Where the plain contract's outputs move, the gate does not say which others do.
+    doubts = [*astray.values(), *(f.check.message for f in found.failures if f.check.key in ("baseline", PLAIN_KEY))]
+    return Trial(commit, "skip", doubts[0]) if doubts else Trial(commit, "good")
+
+
+def _crashes(measured: Measured) -> dict[str, str]:
+    return {setting.name: check.message for setting in gate(measured.run).settings if (check := crash(setting))}
+
+
+def _kind(message: str) -> str:
+    """Without the numbers and paths that differ from one commit to the next."""
+    return re.sub(r"\S*[/\\]\S*|\d+", "", message)

@@ -1,0 +1,134 @@
+"""`tfmcert compare`, on a toy estimator."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tfmcert.errors import UnavailableError
+from tfmcert.runs.releases import cache
+from tfmcert.runs.releases.jobs import Job
+from tfmcert.runs.releases.measuring import Measurer
+from tfmcert.runs.releases.programs import follow
+from tfmcert.runs.releases.sides import parse_side
+
+DEPENDS_ON_THE_BATCH = "p + 0.1 * (len(p) == 1)"
+ALONE = "contracts.queries/alone/plain"
+
+
+def keys(findings):
+    return [finding["key"] for finding in findings]
+
+
+def test_an_uncommitted_bug_fails_and_nothing_of_the_users_changes(cli, project, toy, tmp_path, monkeypatch):
+    """The sides run as they do for a user: the recipe, in processes of their own, from a folder on the import path."""
+    project.commit(toy())
+    project.write(toy(DEPENDS_ON_THE_BATCH))
+    before = project.state()
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)
+    done = cli("compare toy:Toy .@HEAD . --markdown", tmp_path / "summary.md", "--out", tmp_path / "out")
+
+    assert done.code == 1
+    assert "fails: queries/alone/plain is broken" in done.out
+    assert "queries/alone/plain is broken" in (tmp_path / "summary.md").read_text()
+    assert "queries/alone/plain is broken" in (tmp_path / "out/report.html").read_text()
+    assert project.state() == before
+    old, new = sorted((tmp_path / "out/runs").iterdir())
+    assert ALONE in cli("gate --json", new, "--baseline", old).out
+
+
+def test_a_history_tells_new_failures_from_shared_and_fixed_ones(cli, project, toy, grid, forked):
+    """The grid excuses the bug, which must not let it in."""
+    grid.write_text(grid.read_text() + "known_failures = { 'queries/alone/*' = 'on purpose' }")
+    answers = "p", DEPENDS_ON_THE_BATCH, f"({DEPENDS_ON_THE_BATCH})", "p + 0", "p * 1.01"
+    sides = [Path(f"{project.folder}@{project.commit(toy(answer))}") for answer in answers]
+    found = cli("compare toy:Toy", *sides, "--json --grid", grid)
+
+    assert (found.code, found.json["passed"], found.json["first_layer"]) == (1, False, None)
+    assert [[keys(step[kind]) for kind in ("failures", "shared", "fixed")] for step in found.json["steps"]] == [
+        [[ALONE], [], []],
+        [[], [ALONE], []],
+        [[], [], [ALONE]],
+        [["contracts.tables/plain"], [], []],
+    ]
+    assert "contracts that hold" in Path(found.json["report"]).read_text()
+
+
+def test_a_broken_release_passes_against_itself_and_is_measured_twice(cli, publish, toy, grid, forked):
+    publish("toy", "1.0", toy(DEPENDS_ON_THE_BATCH))
+    done = cli("compare toy:Toy toy==1.0 toy==1.0 --grid", grid)
+    assert done.code == 0
+    assert "fails on both sides: queries/alone/plain" in done.out
+    assert len(list((cache.root() / "runs").glob("*/run"))) == 2
+
+
+def test_results_are_reused_until_a_file_that_the_model_read_changes(project, toy, grid, forked, tmp_path):
+    scale, calls = tmp_path / "scale.txt", tmp_path / "calls.txt"
+    scale.write_text("1")
+    project.write(toy(f"open({str(calls)!r}, 'a').close() or p * float(open({str(scale)!r}).read())"))
+
+    def predicts(measure):
+        calls.unlink(missing_ok=True)
+        assert measure(parse_side(str(project.folder)), Job(model="toy:Toy", grid=grid)).run[0].records[0].result
+        return calls.exists()
+
+    assert [predicts(Measurer()), predicts(Measurer()), predicts(Measurer(fresh=True))] == [True, False, True]
+    scale.write_text("2.0")
+    assert predicts(Measurer())
+
+
+def test_a_side_that_cannot_be_installed_never_passes(cli, project, toy, grid, forked):
+    project.write(toy())
+    found = cli("compare toy:Toy", project.folder, "toy==9", project.folder, "--json --grid", grid)
+    assert (found.code, found.json["passed"], found.json["steps"][0]["passed"]) == (3, False, True)
+    assert "cannot be installed: No matching distribution" in found.json["sides"][1]["error"]
+
+
+def test_sides_that_both_crash_do_not_pass(cli, project, toy, grid, forked):
+    project.write(toy("1 / 0"))
+    done = cli("compare toy:Toy", project.folder, project.folder, "--grid", grid)
+    assert done.code == 3
+    assert "ZeroDivisionError" in done.out
+
+
+def test_code_from_outside_the_side_is_noticed(project, another_project, toy, grid, forked, monkeypatch):
+    lacking = project.commit({"toy.py": toy()["toy.py"]})
+    project.commit(toy())
+    another_project.write({"unrelated.py": ""})
+    monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)  # As an editable install would.
+    sides = f"{project.folder}@{lacking}", str(another_project.folder)
+    borrowed, unused = (Measurer()(parse_side(side), Job(model="toy:Toy", grid=grid)).problem for side in sides)
+    assert "it has no module toy_parts" in borrowed
+    assert "without importing any of this side's code" in unused
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("toy==1", "from 2 to"),
+        ("toy==1 toy==2 --grid gone.toml", "no grid file"),
+        ("toy==1 toy==2 --out .", "holds other files"),
+        ("toy==1 toy", "neither a path"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_installed(cli, arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = cli("compare toy:Toy", arguments)
+    assert done.code == 2
+    assert cause in done.err
+    assert not (cache.root() / "wheels").exists()
+
+
+def test_a_side_that_hangs_is_stopped_with_its_children(tmp_path):
+    said = []
+    with pytest.raises(UnavailableError, match="took over 1 seconds"):
+        follow(["sh", "-c", "sleep 600 & echo $!; wait"], tmp_path, said.append, timeout=1)
+    deadline = time.monotonic() + 30
+    with suppress(psutil.NoSuchProcess):  # An orphan is gone, or waits to be collected.
+        while psutil.Process(int(said[0])).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
