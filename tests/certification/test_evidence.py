@@ -10,7 +10,7 @@ import tfmcert
 from tfmcert.certification.fingerprint import fingerprint
 from tfmcert.certification.validation import validate
 from tfmcert.derivatives.fused import FusedLayers
-from tfmcert_controls import affine, behind_min_max, coupled, separable, standardized
+from tfmcert_controls import affine, behind_min_max, coupled, faint, separable, standardized
 from tfmcert_controls.networks import AttentionRegressor
 
 ROUTES = pytest.mark.parametrize(
@@ -138,6 +138,11 @@ def test_a_map_can_declare_its_scaling_for_every_check(y):
     assert result.x_sep_share == pytest.approx(expected.x_sep_share)
     assert result.fingerprint.curvature[0] == pytest.approx(fingerprint(g, y).curvature[0], rel=1e-5)
     assert validate(g, y).passed
+
+
+def test_a_faint_interaction_is_found_beside_a_pinned_extreme(y):
+    y[y.argsort()[1]] = y.min() + 0.002
+    assert tfmcert.certify(behind_min_max(faint(y, 1e-3)), y.float(), scaling="min-max").verdict == "joint"
 
 
 def test_one_pair_with_an_extreme_label_is_no_sign_of_a_scaling(y):

@@ -97,7 +97,7 @@ def certify(
             require_room(free.g, free.y, memory, dense=method == "exact")
             corrections = Corrections(free.y)
             audit = Audit(free.g, free.y, first_directions(corrections.space))
-            subject, progress = Audited(audit, corrections, free.miss), between(progress, AUDIT_EFFORT, 1)
+            subject, progress = Audited(audit, corrections, free), between(progress, AUDIT_EFFORT, 1)
             if method == "sketch":
                 findings, extras = by_sketch(subject, products, stop_above, seed, progress)
             else:

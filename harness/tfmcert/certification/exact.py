@@ -23,14 +23,14 @@ def by_hessians(
     """Return the findings, and the fields of a certification that only this method fills."""
     audit, corrections = subject.audit, subject.corrections
     mix = audit.check_gradients(len(audit.predictions))
-    repeat = Repeat.take(audit, mix, subject.miss)
+    repeat = Repeat.take(audit, mix, subject.free.miss)
     split = 0.7 if attention else 1.0
     result = compute_hessians(
         audit.g, audit.y, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
     )
     hessians = finite(result.values, "curvature")
     products = hessians @ audit.directions
-    floors, basis = Floors(audit, mix, repeat, products), null_space(corrections.space.normals.T)
+    floors, basis = Floors(subject, mix, repeat, products), null_space(corrections.space.normals.T)
     queries, joint = [], None
     for query, hessian in enumerate(hessians):
         tangent, a_t, x_sep = corrections.norms(hessian)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tfmcert.certification.figures import Figures
+from tfmcert.certification.pinning import Freed
 from tfmcert.derivatives.audit import Audit
 from tfmcert.geometry.certificates import Corrections, norm
 from tfmcert.geometry.manifold import Array
@@ -15,8 +16,7 @@ class Audited:
 
     audit: Audit
     corrections: Corrections
-    miss: float
-    """The labels miss their sphere by this much."""
+    free: Freed
 
     def slope(self, query: int) -> float:
         """Return the norm of the tangent gradient."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
 from tfmcert.certification.figures import MARGIN, noise_floor
+from tfmcert.certification.findings import Audited
 from tfmcert.certification.finite_moves import FiniteMoves
 from tfmcert.derivatives.audit import Audit, Mix
 from tfmcert.errors import AssumptionError
@@ -63,8 +65,9 @@ class Repeat:
 class Floors:
     """Each query's floor, given the `products` (queries, n, k) of its Hessian with the audit's directions."""
 
-    def __init__(self, audit: Audit, mix: Mix, repeat: Repeat, products: Array) -> None:
-        self._audit, self._mix, self._products = audit, mix, products
+    def __init__(self, subject: Audited, mix: Mix, repeat: Repeat, products: Array) -> None:
+        audit = subject.audit
+        self._subject, self._audit, self._mix, self._products = subject, audit, mix, products
         self._mixed = mix.of(products)
         self._gap = audit.check_curvature(mix, self._mixed)
         self._finite_moves = FiniteMoves(audit)
@@ -81,33 +84,35 @@ class Floors:
         ):
             if certificate <= floor:
                 continue
-            if self._gradients_confirm(query, residual) or (
-                (change := self._replay(query, seen, residual, certificate)) < 1 / MARGIN
-            ):
+            shown = self._shown_by_gradients(query, residual)
+            if shown > MARGIN or (change := self._replay(query, seen, residual, certificate, shown)) < 1 / MARGIN:
                 require_support(query, certificate)
                 break
-            floor, self.raised = MARGIN * change * certificate, True
+            floor, self.raised = MARGIN * min(change, 1.0) * certificate, True
         return floor
 
-    def _gradients_confirm(self, query: int, residual: Residual) -> bool:
-        """Decide whether the audit's finite differences show the same evidence.
+    def _shown_by_gradients(self, query: int, residual: Residual) -> float:
+        """Return the evidence in the audit's products, over their distance from differences of the gradient.
 
-        They divide rounding by a small step, and lack whatever an offset swallowed, so noise cannot match them.
+        Differences divide rounding by a small step, and lack what an offset swallowed, so noise cannot match them.
         """
         audit, own = self._audit, self._mix.weights[query] * self._products[query]
         shown = min(norm(residual(Seen(audit.space, audit.directions, products))) for products in (own, self._mixed))
-        if self._gap < shown <= MARGIN * self._gap:  # a near miss, which is worth four more gradients
+        if self._gap / 4 < shown <= MARGIN * self._gap:  # a near miss, which is worth four more gradients
             self._gap = min(self._gap, audit.distance_at_longer_step(self._mix, self._mixed))
-        return shown > MARGIN * self._gap
+        return shown / self._gap if self._gap else inf if shown else 0.0
 
-    def _replay(self, query: int, seen: Seen, residual: Residual, certificate: float) -> float:
+    def _replay(self, query: int, seen: Seen, residual: Residual, certificate: float, shown: float) -> float:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
-        witness = _witness(seen, residual)
-        change = _change(self._audit, query, witness, residual, FAR, RELATED)
-        # An offset can swallow the near step, but then it parts the gradient from the predictions as well.
-        margin = 1 if change < RELATED else MARGIN
-        if change >= 1 / MARGIN and certificate > margin * self._audit.slope_gaps[query]:
-            return min(change, _change(self._audit, query, witness, residual, NEAR, 1 / MARGIN))
+        witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
+        change = _change(self._subject, query, witness, residual, FAR, RELATED)
+        # An offset can swallow the near step. It then parts both derivatives from their differences by more than
+        # the evidence that it makes, so the near step counts only where one of them rules that out.
+        not_swallowed = certificate > MARGIN * slope_gap or (
+            change < RELATED and (certificate > slope_gap or shown > 1)
+        )
+        if change >= 1 / MARGIN and not_swallowed:
+            return min(change, _change(self._subject, query, witness, residual, NEAR, 1 / MARGIN))
         return change
 
 
@@ -123,17 +128,16 @@ def _witness(seen: Seen, residual: Residual) -> Seen:
     return Seen(seen.space, seen.directions @ pair, seen.products @ pair)
 
 
-def _change(audit: Audit, query: int, witness: Seen, residual: Residual, step: float, limit: float) -> float:
+def _change(subject: Audited, query: int, witness: Seen, residual: Residual, step: float, limit: float) -> float:
     """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
 
     Each point has its own corrections, so the null part of the Hessian cancels however much it varies. Real
     evidence then changes in proportion to the step, and noise is drawn anew. A change of `limit` ends the search.
     """
-    generator, reference, worst = np.random.default_rng(0), residual(witness), 0.0
-    centre, selected = audit.labels.mean(), np.eye(len(audit.sizes))[query]
+    audit, generator, reference, worst = subject.audit, np.random.default_rng(0), residual(witness), 0.0
+    selected = np.eye(len(audit.sizes))[query]
     for _ in range(REPLAYS):
-        moved = audit.labels - centre + step * audit.spread * audit.space.project(generator.normal(size=len(audit.y)))
-        labels = centre + moved * audit.spread / moved.std()
+        labels = _moved(subject, step, generator)
         space = TangentSpace(audit.as_labels(labels))
         left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
         directions = left @ right  # the nearest orthonormal ones that are tangent there
@@ -145,3 +149,14 @@ def _change(audit: Audit, query: int, witness: Seen, residual: Residual, step: f
         if worst >= limit:
             break
     return worst
+
+
+def _moved(subject: Audited, step: float, generator: np.random.Generator) -> Array:
+    """Move every label by about `step` deviations along the sphere. One near a pinned extreme moves away from it."""
+    audit, (lowest, highest) = subject.audit, subject.free.bounds
+    y, reach = audit.labels, step * audit.spread
+    inward = 1.0 * (y < lowest + 4 * reach) - (y > highest - 4 * reach)
+    noise = generator.normal(size=len(y))
+    moved = y - y.mean() + reach * audit.space.project(np.where(inward, inward * (1 + abs(noise)), noise))
+    on_sphere: Array = y.mean() + moved * audit.spread / moved.std()
+    return on_sphere

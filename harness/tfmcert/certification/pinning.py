@@ -1,6 +1,7 @@
 """A label map cut down to the labels that can move without changing its scaling."""
 
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 import torch
@@ -23,7 +24,9 @@ class Freed:
     y: torch.Tensor
     rows: NDArray[np.intp]
     miss: float
-    """How far the labels' mean and deviation are from the sphere that they were meant for, in deviations."""
+    """The labels' mean and deviation miss the sphere that they were meant for by this many deviations."""
+    bounds: tuple[float, float] = (-inf, inf)
+    """A label that crosses one of these changes the scaling."""
 
 
 def declared_scaling(g: LabelFunction) -> Scaling | None:
@@ -44,4 +47,4 @@ def freed(g: LabelFunction, y: torch.Tensor, scaling: Scaling | None = None) -> 
             "use a target with more values"
         )
     index = torch.as_tensor(rows, device=y.device)
-    return Freed(lambda free: g(y.index_copy(0, index, free)), y[index], rows, 0.0)
+    return Freed(lambda free: g(y.index_copy(0, index, free)), y[index], rows, 0.0, (labels.min(), labels.max()))

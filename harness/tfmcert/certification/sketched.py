@@ -35,13 +35,13 @@ def by_sketch(
         if len(sketches) != mix.count:
             mix = audit.check_gradients(len(sketches))
         products = np.stack([one.seen.products[:, : audit.directions.shape[1]] for one in sketches])
-        repeat = Repeat.take(audit, mix, subject.miss)
+        repeat = Repeat.take(audit, mix, subject.free.miss)
         if fused and _fast_product_is_wrong(subject, mix, repeat, mix.of(products)):
             message = "the fast Hessian product disagrees with plain autograd's; falling back to the plain one"
             warnings.warn(message, TfmcertWarning, stacklevel=3)
             fused = False
             continue
-        floors, queries = Floors(audit, mix, repeat, products), []
+        floors, queries = Floors(subject, mix, repeat, products), []
         for query, one in enumerate(sketches):
             floor = floors.of(query, one.seen, one.seen.x_sep_lower, one.seen.a_t_lower, _hessian_norm(one.seen))
             queries.append(_figures(one, subject.slope(query), floor))

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from tfmcert.errors import InputError, UnavailableError, summary, unknown
 from tfmcert.models.adapter import Adapter
+from tfmcert.models.mitra import Mitra
 from tfmcert.models.tabdpt import TabDPT
 from tfmcert.models.tabfm import TabFM
 from tfmcert.models.tabicl import TabICL
@@ -28,6 +29,7 @@ BUILT_IN: dict[str, Adapter] = {
     "tabpfn-v2.5": TabPFN("v2.5"),
     "tabpfn-v3.5": TabPFN("v3.5"),
     "tabdpt-v1.3": TabDPT("1.3"),
+    "mitra": Mitra(),
 }
 PAPER_MODELS = tuple(BUILT_IN)[:5]
 
