@@ -86,6 +86,11 @@ class Contract:
         return self.needs.union(many, *(step.needs for step in self.steps))
 
     @property
+    def is_large(self) -> bool:
+        """A table that would take a released network many minutes on a CPU is checked only on request."""
+        return self.name.startswith("large/")
+
+    @property
     def statement(self) -> str:
         return (self.relation.__doc__ or "").partition("\n")[0]
 

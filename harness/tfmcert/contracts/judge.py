@@ -96,6 +96,8 @@ class Judge:
     def _noise_of_table(self, contract: Contract) -> float:
         """The noise of the usual answer on the contract's table, which many contracts share."""
         usual = replace(contract, relation=_usual, arguments={}, rounding="features", reloads=False)
+        if self.subject.profile.stable and (contract.is_large or "columns" not in contract.variant.size):
+            usual = Contract(contract.name, _usual, reader=contract.reader)
         with suppress(Exception):  # Some contracts are about tables that are refused.
             return self._noise(usual, self._run(usual)[1], 1)
         return 0.0

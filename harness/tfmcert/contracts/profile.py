@@ -19,6 +19,7 @@ PROMISES = (
     "class-order",
     "idle-columns",
     "constant-labels",
+    "every-label",
     "half-precision",
     "own-copy",
     "scikit-learn",
@@ -47,6 +48,8 @@ class Profile:
     """Few members and a fixed precision. Its options replace only those left at the constructor's default."""
     plainest: Variant | None = None
     """One member that shuffles nothing. The ensemble must learn what this learns."""
+    stable: bool = False
+    """Rounding was seen to move its outputs alike on every small table, so a baseline measures that on one."""
     many_queries: int = 10_500
     reader: Callable[..., Any] | None = None
     """`reader(model, Q, **call)`, if the main output is not that of `predict` or `predict_proba`."""

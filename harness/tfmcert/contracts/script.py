@@ -32,13 +32,11 @@ def script(judge: Judge, contract: Contract, outcome: Outcome, source: str = "")
         lines = f"return build({', '.join(page.keywords(options))})" if source else _build(page, subject, options)
         return f"def {name}():\n{textwrap.indent(lines, '    ')}"
 
-    def ask(variant: Variant) -> str:
-        return page.call(contract.reader or subject.reader, ["model, Q"], subject.call(variant))
+    def ask(variant: Variant, queries: str = "Q") -> str:
+        return page.call(contract.reader or subject.reader, ["model", queries], subject.call(variant))
 
     used, usual = page.used, contract.usual or contract.variant
-    if "usual" in used and contract.usual is None:
-        used.add("answer")
-    own = [make("make", contract.variant)] if used - {"usual"} else []
+    own = [make("make", contract.variant)] if used - {"usual"} or contract.usual is None else []
     if used & {"fit", "answer"}:
         own += ["def fit(X, y):\n    model = make()\n    model.fit(X, y)\n    return model"]
     if used & {"ask", "answer"}:
@@ -48,11 +46,11 @@ def script(judge: Judge, contract: Contract, outcome: Outcome, source: str = "")
         own += [f"def predict(model, Q):\n    return model.predict({call})"]
     if "answer" in used:
         own += ["def answer(X, y, Q):\n    return ask(fit(X, y), Q)"]
-    if "usual" in used and contract.usual is None:
-        own += ["def usual(X, y, Q):\n    return answer(X.copy(), y.copy(), Q.copy())"]
-    elif "usual" in used:
-        steps = f"model = make_usual()\n    model.fit(X.copy(), y.copy())\n    return {ask(usual)}"
-        own += [make("make_usual", usual), f"def usual(X, y, Q):\n    {steps}"]
+    if "usual" in used:
+        maker = "make" if contract.usual is None else "make_usual"
+        own += [] if contract.usual is None else [make(maker, usual)]
+        steps = f"model = {maker}()\n    model.fit(X.copy(), y.copy())\n    return {ask(usual, 'Q.copy()')}"
+        own += [f"def usual(X, y, Q):\n    {steps}"]
     title = f"# {contract.name}: {contract.statement}".replace("\n", " ").replace("\r", " ")
     head = "\n".join([title, *sorted(page.imports, key=lambda line: (line.startswith("from"), line))])
     given = [source.replace("def make(", "def build(").replace("\n\n\n", "\n\n").strip()] if source else []

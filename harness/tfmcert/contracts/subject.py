@@ -33,6 +33,7 @@ class Subject:
         self.parameters = (
             self.profile.arguments(self.estimator) if self.profile.arguments else parameters(self.estimator)
         )
+        self._settable = set(self.estimator.get_params()) if is_scikit_learn(self.estimator) else set()
         self.steady = self._steady_options()
         self._unfitted()
 
@@ -55,11 +56,10 @@ class Subject:
         made = self._unfitted()
         if absent := options.keys() - self.parameters.keys():
             raise TypeError(f"{type(made).__name__} got an unexpected keyword argument {min(absent)!r}")
-        for name, value in options.items():
-            if is_scikit_learn(made) and name in made.get_params():
-                made.set_params(**{name: value})
-            else:
-                setattr(made, name, value)
+        for name in options.keys() - self._settable:
+            setattr(made, name, options.pop(name))
+        if options:
+            made.set_params(**options)
         return made
 
     @cached_property
@@ -102,18 +102,21 @@ class Subject:
                 steady[name] = value
         return steady
 
+    @cached_property
+    def _is_cloned(self) -> bool:
+        """A clone drops what was fitted, but also what was set on the object by hand, which a copy keeps."""
+        with suppress(Exception):  # A constructor that alters or hides its arguments cannot be cloned.
+            given, made = vars(self.estimator), vars(clone(self.estimator))
+            return any(name.endswith("_") for name in given.keys() - made.keys()) or repr(made) == repr(given)
+        return False
+
     def _unfitted(self) -> Any:
         if self.profile.arguments:
             return self.estimator
         if self.factory and (made := _made_by(self.factory)) is not self.estimator:
             return made
-        if is_scikit_learn(self.estimator):
-            with suppress(Exception):  # A constructor that alters its arguments cannot be cloned.
-                made = clone(self.estimator)
-                # A clone also forgets what was set on the object by hand, which a copy keeps.
-                fitted = any(name.endswith("_") for name in vars(self.estimator).keys() - vars(made).keys())
-                if fitted or repr(vars(made)) == repr(vars(self.estimator)):
-                    return made
+        if self._is_cloned:
+            return clone(self.estimator)
         try:
             return copy.deepcopy(self.estimator)
         except Exception as error:

@@ -65,7 +65,7 @@ class Suite:
         for pattern in only:
             if not any(matches(name, [pattern]) for name in self.contracts):
                 raise unknown("contract", pattern, self.contracts)
-        return [contract for name, contract in self.contracts.items() if not only or matches(name, only)]
+        return [each for name, each in self.contracts.items() if (matches(name, only) if only else not each.is_large)]
 
     def outcome(self, contract: Contract) -> Outcome:
         if contract.name not in self.outcomes:

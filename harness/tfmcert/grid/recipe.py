@@ -42,7 +42,8 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
             "classifier": _classifier_weights(model, adapter, weights),
             "trained": model in registry.BUILT_IN and weights in KEYWORDS,
             "presets": adapter.package == "tabpfn" and weights == "miniature",
-            "distribution": False,
+            "large": adapter.package == "tabpfn" and weights in ("miniature", RELEASED_PRESETS),
+            "distribution": adapter.package in ("tabicl", "tabpfn", "tabdpt"),
             "members": 4 if adapter.package == "tabfm" else None,
             "pinned": pinned_options(adapter.package),
         }

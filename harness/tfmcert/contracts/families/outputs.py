@@ -93,6 +93,16 @@ def still_learns(use: Use, X: Any, y: Any, Q: Any, rotate: int = 0) -> Pair:
     return min(skill(use.answer(X[~held], renamed[~held], X[held]), renamed[held]), expected), expected
 
 
+def labels_count(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """The lowest labels and the highest ones reach the model: when the two at either end are swapped, it notices."""
+    expected = use.usual(X, y, Q)
+    for end, rows in (("lowest", np.argsort(y)[:2]), ("highest", np.argsort(y)[-2:])):
+        swapped = y.copy()
+        swapped[rows] = y[rows[::-1]]
+        assert not np.array_equal(use.answer(X, swapped, Q), expected), f"the two {end} labels make no difference"
+    return expected, expected
+
+
 def scikit_learn(use: Use, X: Any, y: Any, Q: Any, check: str) -> Pair:
     """scikit-learn's own check passes."""
     if not hasattr(estimator_checks, check):
@@ -121,6 +131,8 @@ def contracts(subject: Subject) -> Iterator[Contract]:
             )
     elif "return_std" in predict_parameters(estimator):
         yield Contract("outputs/deviation", deviation)
+    if subject.task == "regression":
+        yield Contract("outputs/labels-count/plain", labels_count, promise="every-label")
     if profile.quantiles:
         yield Contract("outputs/quantile-levels", levels_apart, arguments={"quantiles": profile.quantiles})
         yield Contract("outputs/mean-among-quantiles", mean_among_quantiles, arguments={"quantiles": profile.quantiles})

@@ -35,7 +35,7 @@ def logits(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 
 
 def profile(task: Task) -> Profile:
-    retrieved, wide = Variant(RETRIEVAL, PART), dict(rows=40, columns=130)
+    retrieved, wide = Variant(RETRIEVAL, PART), dict(rows=140, columns=130)
     options = {
         "ensemble": Variant(as_given=("n_ensembles",)),
         "one-member": Variant(call=dict(n_ensembles=1)),
@@ -44,7 +44,7 @@ def profile(task: Task) -> Profile:
         "clip": Variant(dict(clip_sigma=1.0)),
         "subsample": Variant(call=PART),
         "retrieval": retrieved,
-        "retrieval-inner-product": Variant(dict(RETRIEVAL, faiss_metric="ip"), PART, table=(tables.missing,)),
+        "retrieval-inner-product": Variant(dict(RETRIEVAL, faiss_metric="ip"), PART, table=(tables.negative,)),
         "subsampled-columns": Variant(dict(feature_reduction="subsample"), size=wide),
     }
     sizes = {"long": Variant(size=dict(rows=1030)), "wide": Variant(size=wide)}
@@ -61,7 +61,7 @@ def profile(task: Task) -> Profile:
     return Profile(
         promises=(
             *("label-shift", "label-scale", "feature-shift", "feature-scale", "context-order"),
-            *("idle-columns", "constant-labels", "half-precision"),
+            *("idle-columns", "constant-labels", "every-label", "half-precision"),
         ),
         accepts=("unusual", "featureless", "classes", "missing", "settings"),
         routes={
@@ -75,6 +75,7 @@ def profile(task: Task) -> Profile:
         sizes=sizes,
         steady=Variant(dict(use_flash=False, compile=False, verbose=False), dict(n_ensembles=2, seed=0)),
         plainest=Variant(call=dict(n_ensembles=1)),
+        stable=True,
         many_queries=4200,
         reader=ensemble_probabilities if task == "classification" else None,
         arguments=arguments,

@@ -77,6 +77,7 @@ def profile(task: Task) -> Profile:
         presets={"default": DEFAULT},
         steady=Variant(dict(n_estimators=2, norm_methods=["none", "robust"])),
         plainest=Variant(dict(n_estimators=1, class_shift=False) if task == "classification" else dict(n_estimators=1)),
+        stable=True,
         many_queries=4200,
         arguments=parameters,  # A clone would copy the network, which is one of them.
         contracts=[

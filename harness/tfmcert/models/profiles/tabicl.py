@@ -135,6 +135,7 @@ def profile(task: Task) -> Profile:
         presets={"default": DEFAULT},
         steady=Variant(dict(n_estimators=2, norm_methods=["none", "robust"], use_amp=False, use_fa3=False)),
         plainest=Variant(dict(n_estimators=1)),
+        stable=True,
         many_queries=4200,
         quantiles=partial(quantiles_by_keyword, keyword="alphas", output_type="quantiles")
         if task == "regression"

@@ -10,6 +10,7 @@ import torch
 
 from tfmcert.contracts import tables
 from tfmcert.contracts.contract import Contract, Task, Variant
+from tfmcert.contracts.families.outputs import labels_count
 from tfmcert.contracts.families.queries import alone, reordered
 from tfmcert.contracts.families.tables import repeatable
 from tfmcert.contracts.profile import PROMISES, Profile
@@ -94,7 +95,19 @@ def profile(task: Task) -> Profile:
         "long": Variant(size=dict(rows=1030)),
         "wide": Variant(released, size=dict(rows=16, columns=510)),
     }
+    # Past 200,000 cells it saves memory, and past a million its SVD is a randomized one.
+    first = {**RELEASED_PRESETS["v3"], "PREPROCESS_TRANSFORMS": RELEASED_PRESETS["v3"]["PREPROCESS_TRANSFORMS"][:1]}
+    large = Variant(configured(1, **first), size=dict(rows=5010, columns=200))
+    own += [Contract("large/million-cells", repeatable, variant=large, rounding="none")]
     if task == "regression":
+        own += [
+            Contract(
+                f"outputs/labels-count/{name}",
+                labels_count,
+                variant=Variant(configured(1, REGRESSION_Y_PREPROCESS_TRANSFORMS=(name,))),
+            )
+            for name in LABEL_TRANSFORMS
+        ]
         options |= _label_options()
         own += _distributions(released)
     else:
@@ -123,6 +136,7 @@ def profile(task: Task) -> Profile:
             | dict(inference_precision=torch.float32, ignore_pretraining_limits=True)
         ),
         plainest=Variant(configured(1, CLASS_SHIFT_METHOD=None)),
+        stable=True,
         many_queries=4200,
         quantiles=partial(quantiles_by_keyword, keyword="quantiles", output_type="quantiles")
         if task == "regression"
