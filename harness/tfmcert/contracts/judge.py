@@ -145,14 +145,18 @@ class Judge:
     def _not_taken(self, contract: Contract) -> str | None:
         """A kind of input in the contract that the estimator neither declares nor has shown that it takes."""
         for kind in sorted(contract.all_needs - STRICT - set(self.subject.profile.accepts)):
-            if kind not in PROBES or not self._manages(Contract(kind, well_formed, (PROBES[kind],))):
+            if kind not in self._shown:
                 return kind
         return None
 
-    def _manages(self, contract: Contract) -> bool:
-        with suppress(Exception):
-            return bool(np.isfinite(self._run(contract)[0]).all())
-        return False
+    @cached_property
+    def _shown(self) -> set[str]:
+        shown = set()
+        for kind in PROBES.keys() - set(self.subject.profile.accepts):
+            with suppress(Exception):
+                if np.isfinite(self._run(Contract(kind, _usual, (PROBES[kind],)))[0]).all():
+                    shown.add(kind)
+        return shown
 
     @cached_property
     def _answers(self) -> dict[bytes, Any]:

@@ -37,13 +37,20 @@ def searched(suite: Suite, report: Report, examples: int) -> Report:
         raise InputError(f"the number of tables to search cannot be {examples}")
     if examples == 0:
         return report
-    from hypothesis import HealthCheck, find, settings
+    from hypothesis import HealthCheck, Phase, find, settings
     from hypothesis.errors import NoSuchExample
 
     outcome = Outcome("search", "holds", detail=f"no failure among at most {examples} drawn cases")
-    limits = settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    limits = settings(
+        max_examples=examples,
+        database=None,
+        derandomize=True,
+        phases=(Phase.generate, Phase.shrink),
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
     with suppress(NoSuchExample):
-        smallest = find(_cases(suite), lambda case: suite.outcome(case).status == "broken", settings=limits)
+        smallest = find(_cases(suite), lambda case: suite.judge(case).status == "broken", settings=limits)
         outcome = suite.outcome(smallest)
     return replace(report, contracts=(*report.contracts, outcome))
 
@@ -83,5 +90,9 @@ def _cases(suite: Suite) -> Any:
         return replace(relation, name=name, table=table, variant=variant, needs=relation.needs | {"unusual"})
 
     steps = strategies.lists(strategies.sampled_from(usable), max_size=4) if usable else strategies.just([])
-    sizes = strategies.integers(12, 200), strategies.integers(2, 20), strategies.integers(0, 999)
+    sizes = (
+        strategies.sampled_from((12, 13, 20, 33, 64, 65, 101, 129, 257)),
+        strategies.sampled_from((2, 3, 5, 8, 17, 33)),
+        strategies.integers(0, 9),
+    )
     return strategies.builds(case, strategies.sampled_from(relations), steps, *sizes)

@@ -43,7 +43,7 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
             "trained": model in registry.BUILT_IN and weights in KEYWORDS,
             "presets": adapter.package == "tabpfn" and weights == "miniature",
             "large": adapter.package == "tabpfn" and weights in ("miniature", RELEASED_PRESETS),
-            "distribution": adapter.package in ("tabicl", "tabpfn", "tabdpt"),
+            "distribution": adapter.package in ("tabicl", "tabpfn") or model == "tabdpt-v1.3",
             "members": 4 if adapter.package == "tabfm" else None,
             "pinned": pinned_options(adapter.package),
         }

@@ -1,48 +1,75 @@
-"""`python -m tfmcert_suites.studies.reruns`: an unchanged model, gated 20 times by different routes."""
+"""`python -m tfmcert_suites.studies.reruns FOLDER`: the recipe on unchanged miniatures, gated against its first run.
 
+Each rerun is a process of its own. The packages take turns, so a study that is cut short has even counts, and the same
+command resumes it.
+"""
+
+import argparse
 import os
+import resource
 import subprocess
 import sys
-import tempfile
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from pathlib import Path
 
 from tfmcert.gate.judging import gate
-from tfmcert.models.registry import PAPER_MODELS
+from tfmcert.grid.recipe import recipe_grid
 from tfmcert.store.baselines import read_baseline
 from tfmcert.store.folder import read_run
 from tfmcert_suites.studies.markdown import print_header, print_row
 
-RERUNS = 20
-ROUTES = ('engine = "one-pass"', 'engine = "columns"', 'method = "sketch"\nproducts = 8')
-THREADS = (1, 2, 3)
+MODELS = ("tabicl-v2", "tabpfn-v3", "tabdpt-v1.2", "tabfm")
+WITHOUT_AVX_512 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
+CONDITIONS = ((2, False), (1, False), (3, True), (2, True), (3, False), (1, True))
+"""Threads, and whether AVX-512 is left on. The baseline has one thread and AVX-512, so the least like it come first."""
 
 
-def _run(folder: Path, model: str, route: str, threads: int, *flags: str) -> Path:
-    """Each in a process of its own."""
-    folder.mkdir()
-    lines = [f'models = ["{model}"]', 'datasets = ["diabetes"]', 'weights = "miniature"', "rows = 32", "contexts = 1"]
-    (folder / "grid.toml").write_text("\n".join([*lines, "queries = 2", route]))
-    command = [sys.executable, "-m", "tfmcert", "run", str(folder / "grid.toml"), "--out", str(folder), *flags]
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_DYNAMIC": "FALSE"}
-    subprocess.run(command, env=environment, check=True, capture_output=True)
-    return folder
+def _run(folder: Path, name: str, threads: int, avx_512: bool) -> tuple[Path, str]:
+    """The run's folder, and the processor time that it took."""
+    out, timing = folder / name, folder / f"{name}.seconds"
+    if not timing.exists():
+        counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        environment = os.environ | counts | {"MKL_DYNAMIC": "FALSE"} | ({} if avx_512 else WITHOUT_AVX_512)
+        command = [sys.executable, "-m", "tfmcert", "run", str(folder / "gate.toml"), "--out", str(out)]
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        subprocess.run(command, env=environment, capture_output=True)  # The gate reports a run that fails.
+        timing.write_text(f"{sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before:.0f}")
+    return out, timing.read_text()
 
 
 def main() -> None:
-    operators = "predictions", "sensitivities", "curvature"
-    print_header("model", "route", "threads", "Dask worker", "gate", *operators)
-    with tempfile.TemporaryDirectory() as scratch:
-        baselines = {model: read_baseline(_run(Path(scratch, model), model, ROUTES[0], 1)) for model in PAPER_MODELS}
-        plan = zip(cycle(PAPER_MODELS), cycle(product(THREADS, ROUTES)))
-        for index, (model, (threads, route)) in enumerate(islice(plan, RERUNS)):
-            flags = ("--workers", "1") if index % 7 == 6 else ()
-            outcome = gate(read_run(_run(Path(scratch, str(index)), model, route, threads, *flags)), baselines[model])
-            drift = {check.key.removeprefix("drift."): check.value for check in outcome.settings[0].checks}
-            status = "passes" if outcome.passed else "FALSE ALARM"
-            print_row(
-                [model, route.split('"')[1], threads, "yes" if flags else "no", status, *map(drift.get, operators)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--reruns", type=int, default=20)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    arguments = parser.parse_args()
+    print_header("model", "rerun", "threads", "AVX-512", "CPU s", "gate", "nearest to its limit", "share of the limit")
+    for index, (threads, avx_512) in enumerate(islice(cycle(CONDITIONS), arguments.reruns), 1):
+        for model in arguments.models:
+            folder = arguments.folder / model
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "gate.toml").write_text(recipe_grid(model, "miniature"))
+            baseline, _ = _run(folder, "baseline", 1, True)
+            run, seconds = _run(folder, str(index), threads, avx_512)
+            outcome = gate(read_run(run), read_baseline(baseline))
+            alone = [check for setting in gate(read_run(run)).settings for check in setting.checks]
+            share, key = max(
+                (
+                    (check.value / check.limit, f"{setting.dataset}: {check.key}")
+                    for setting in outcome.settings
+                    for check in setting.checks
+                    if check.value is not None and check.limit and check not in alone
+                ),
+                default=(0.0, "-"),
             )
+            status = "passes" if outcome.passed else "FALSE ALARM"
+            print_row([model, index, threads, "on" if avx_512 else "off", seconds, status, key, share])
 
 
 if __name__ == "__main__":

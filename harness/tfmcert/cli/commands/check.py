@@ -1,6 +1,10 @@
 """`tfmcert check`."""
 
+import ctypes
+import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,7 +41,8 @@ def check(
     options |= dict(only_contracts=only or [], known_failures_file=known and str(known), contract_search=search)
     setting = o.setting_from(model, table_for("regression"), None, weights, task=task, **options)
     found = setting.known_task or Bench().subject(setting).task
-    ((record,),) = measure_now(o.setting_from(model, table_for(found), None, weights, task=task, **options))
+    with _compiled_output_to_stderr():
+        ((record,),) = measure_now(o.setting_from(model, table_for(found), None, weights, task=task, **options))
     assert record.result
     assert record.inputs
     details, described = record.result.details, record.inputs.weights.description
@@ -55,6 +60,19 @@ def check(
         broken = sum(outcome["status"] == "broken" for outcome in outcomes)
         say("", f"{'Passed' if passed else 'FAILED'}: {broken} of {len(outcomes)} contracts broken.")
     raise typer.Exit(0 if passed else o.FAILED)
+
+
+@contextmanager
+def _compiled_output_to_stderr() -> Iterator[None]:
+    """LAPACK prints its complaints about a missing cell past Python, where they would spoil the JSON."""
+    standard_output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)
+        os.dup2(standard_output, 1)
+        os.close(standard_output)
 
 
 def _print_outcomes(outcomes: list[dict[str, Any]], verbose: bool, every_script: bool) -> None:

@@ -30,7 +30,8 @@ def contracts(subject: Subject) -> Iterator[Contract]:
             continue
         # A cache is a second implementation with a state of its own, so the other families apply to it afresh.
         yield replace(route_is, name=named("routes", name, "awkward"), table=AWKWARD)
-        yield replace(route_is, name=named("routes", name, "missing"), table=(tables.missing, tables.nearly_empty))
+        for table in (tables.missing, tables.nearly_empty):
+            yield replace(route_is, name=named("routes", name, table), table=(table,))
         on_route = Contract("", alone, variant=route)
         yield replace(on_route, name=named("routes", name, "alone"), table=(tables.missing_in_queries,))
         yield replace(on_route, name=named("routes", name, "refit"), relation=refit)

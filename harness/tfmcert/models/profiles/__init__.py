@@ -36,7 +36,8 @@ def profile_of(estimator: Any, task: Task) -> Profile:
 
 def shipped_failures(estimator: Any, task: Task) -> list[Known]:
     """The known failures of the installed releases, for this estimator and those that it holds."""
-    parts = [estimator, *(value for value in parameters(estimator).values() if hasattr(value, "fit"))]
+    given = parameters(estimator)
+    parts = [estimator, *(value for value in given.values() if hasattr(value, "fit"))]
     versions = {
         DISTRIBUTIONS[package]: metadata.version(DISTRIBUTIONS[package])
         for part in parts
@@ -51,6 +52,7 @@ def shipped_failures(estimator: Any, task: Task) -> list[Known]:
         and entry.task in (None, task)
         and SpecifierSet(entry.versions).contains(versions[entry.package], prereleases=True)
         and (not entry.estimators or classes.intersection(entry.estimators))
+        and all(Path(str(given.get(name))).match(pattern) for name, pattern in entry.parameters.items())
     ]
 
 

@@ -201,16 +201,20 @@ def _label_options() -> dict[str, Any]:
 
 
 def _distributions(released: Any) -> list[Contract]:
-    # A low temperature gives a small network the thin tails of a large one.
+    # In a mixture one member covers for another's empty bucket, and a low temperature gives a small network thin tails.
+    one = configured(1, REGRESSION_Y_PREPROCESS_TRANSFORMS=("safepower",))
     cases = {
-        "plain": (released, ()),
-        "sharp": (dict(released, softmax_temperature=0.1), ()),
-        "outlying-labels": (released, (tables.outlying_labels,)),
+        "plain": (released, (), True),
+        "outlying-labels": (released, (tables.outlying_labels,), False),
+        "one-member": (one, (), True),
+        "sharp": (dict(one, softmax_temperature=0.1), (), False),
     }
     return [
         Contract("outputs/output-types", outputs.output_types, variant=Variant(released)),
         *(
-            Contract(f"outputs/log-score/{name}", outputs.log_score, table, variant=Variant(options), floor=1e-3)
-            for name, (options, table) in cases.items()
+            Contract(
+                f"outputs/log-score/{name}", outputs.log_score, table, {"covers": covers}, Variant(options), floor=1e-3
+            )
+            for name, (options, table, covers) in cases.items()
         ),
     ]

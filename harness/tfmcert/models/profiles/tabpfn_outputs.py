@@ -23,15 +23,20 @@ def output_types(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     return [*found, *derived], [*expected, full["median"], full["mean"], full["median"]]
 
 
-def log_score(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """The borders ascend, and the log density is finite over the whole range of the labels."""
+def log_score(use: Use, X: Any, y: Any, Q: Any, covers: bool) -> Pair:
+    """The borders ascend, and the density is positive over the range of the labels. A baseline keeps its tails."""
     full = use.fit(X, y).predict(Q, output_type="full")
     distribution, logits = full["criterion"], full["logits"]
     assert (distribution.borders.diff() > 0).all(), "the borders of the buckets do not ascend"
     assert (logits.double().exp().sum(-1) - 1).abs().max() < 1e-3, "the buckets' probabilities do not sum to one"
-    values = torch.tensor(np.quantile(y, [0, 0.5, 1])).to(distribution.borders)
-    scores = torch.stack([distribution(logits.to(values), value.expand(len(Q))) for value in values]).cpu().numpy()
-    return np.arcsinh(scores), np.arcsinh(scores)
+    values = np.append(np.quantile(y, [0, 0.5, 1]), y.mean() + y.std() * np.array([-4.1, -2.1, 4.1]))
+    scores = [
+        distribution(logits.to(value), value.expand(len(Q))) for value in torch.tensor(values).to(distribution.borders)
+    ]
+    assert not covers or torch.stack(scores[:3]).isfinite().all(), "a label of the context has no density"
+    # Not far past 60 nats float32 underflows, and that is no fault.
+    kept = torch.stack(scores).clamp(max=60).asinh().cpu().numpy()
+    return kept, kept
 
 
 def logits(use: Use, X: Any, y: Any, Q: Any) -> Pair:

@@ -1,0 +1,253 @@
+"""Any object with fit and predict: sound ones pass, and the caller's choices are kept."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from tfmcert import InputError, TfmcertWarning, check_contracts
+from tfmcert.models.model import Model
+
+
+class LeastSquares:
+    """It takes arrays of finite numbers, and checks nothing."""
+
+    def fit(self, X, y):
+        self.weights = np.linalg.lstsq(np.c_[X, np.ones(X.shape[0])], y, rcond=None)[0]
+
+    def predict(self, X):
+        return X @ self.weights[:-1] + self.weights[-1]
+
+
+class Neighbours:
+    def fit(self, X, y):
+        self.X, self.y = np.asarray(X, dtype=float), np.asarray(y, dtype=float)
+        return self
+
+    def predict(self, X):
+        distances = np.square(np.asarray(X, dtype=float)[:, None] - self.X).sum(axis=2)
+        return self.y[np.argpartition(distances, 3, axis=1)[:, :3]].mean(axis=1)
+
+
+class CentroidClassifier:
+    """It has no probabilities, and no `classes_`."""
+
+    def fit(self, X, y):
+        X, y = np.asarray(X, dtype=float), np.asarray(y)
+        self.names = np.unique(y)
+        self.centres = np.stack([X[y == name].mean(axis=0) for name in self.names])
+
+    def predict(self, X):
+        return self.names[np.square(np.asarray(X, dtype=float)[:, None] - self.centres).sum(axis=2).argmin(axis=1)]
+
+
+class Tensors(LeastSquares):
+    def predict(self, X):
+        return torch.tensor(np.array(super().predict(X)), dtype=torch.float32)
+
+
+def statuses(report):
+    return {outcome.name: outcome.status for outcome in report.contracts}
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        LeastSquares(),
+        Neighbours,
+        CentroidClassifier(),
+        lambda: Tensors(),
+        Ridge(),
+        RandomForestRegressor(2, warm_start=True),
+        KNeighborsClassifier(),
+        GaussianNB(),
+        make_pipeline(SimpleImputer(), StandardScaler(), LogisticRegression()),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_a_sound_estimator_passes(estimator):
+    report = check_contracts(estimator)
+    assert report.passed, report
+    assert list(statuses(report).values()).count("holds") > 55
+
+
+def test_a_refusal_is_told_from_a_kind_of_input_that_was_never_offered():
+    only = ["tables/missing", "values/lists", "equivariance/label-shift/large"]
+    assert list(statuses(check_contracts(Ridge(), only=only)).values()) == ["refused", "holds", "skipped"]
+    assert statuses(check_contracts(LeastSquares(), only=only))["values/lists"] == "skipped"
+    declared = {"accepts": ["missing", "lists"], "promises": ["label-shift"]}
+    assert list(statuses(check_contracts(Ridge(), only=only, profile=declared)).values()) == [
+        "broken",
+        "holds",
+        "holds",
+    ]
+
+
+def test_the_callers_estimator_and_random_state_are_left_alone():
+    forest = RandomForestRegressor(2)
+    np.random.seed(3)
+    report = check_contracts(forest, only="memory/global-seed/plain")
+    assert np.random.random() == np.random.RandomState(3).random()
+    assert report.options == {"random_state": 0}
+    assert forest.random_state is None
+    assert not hasattr(forest, "estimators_")
+
+
+def test_what_was_set_on_the_object_by_hand_is_checked_too():
+    class Offset(Ridge):
+        def predict(self, X):
+            return super().predict(X) + getattr(self, "leak", 0) * len(X)
+
+    estimator = Offset()
+    estimator.leak = 0.1
+    assert not check_contracts(estimator, only="queries/alone/plain").passed
+    assert statuses(check_contracts(Offset(), only="memory/pickled/plain")) == {"memory/pickled/plain": "skipped"}
+
+
+def test_a_switch_named_for_a_cache_is_a_route_and_a_fit_may_not_change_a_parameter():
+    class Cached(BaseEstimator):
+        def __init__(self, use_cache=False, k=50):
+            self.use_cache, self.k = use_cache, k
+
+        def fit(self, X, y):
+            self.k, self.mean_ = min(self.k, len(X)), np.mean(y[self.use_cache :])
+
+        def predict(self, X):
+            return np.full(len(X), self.mean_)
+
+    found = statuses(check_contracts(Cached(), only=["routes/use_cache/plain", "memory/leaves-parameters"]))
+    assert list(found.values()) == ["broken", "broken"]
+
+
+def test_the_tolerance_follows_the_arithmetic():
+    """The same gap is rounding for an estimator that one rounding moves as far, and a fault for one that it does not."""
+
+    class Nudged(Ridge):
+        hashes = False
+
+        def predict(self, X):
+            return super().predict(X) + 0.002 * (len(X) == 1) + 0.002 * self.hashes * np.sin(1e8 * X[:, 0])
+
+    steady, hashing = Nudged(), Nudged()
+    hashing.hashes = True
+    (fault,), (rounding,) = (check_contracts(each, only="queries/alone/plain").contracts for each in (steady, hashing))
+    assert (fault.status, rounding.status) == ("broken", "holds")
+    assert fault.gap == pytest.approx(rounding.gap, rel=1e-3)
+
+
+def test_a_crash_on_the_plain_table_is_the_only_failure():
+    class Crashing(LeastSquares):
+        def predict(self, X):
+            return X[:, 99]
+
+    (broken,) = check_contracts(Crashing()).broken
+    assert (broken.name, broken.crashed) == ("tables/plain", True)
+
+
+def test_the_search_finds_a_fault_that_needs_two_things_and_shrinks_it():
+    class Narrow(Ridge):
+        def predict(self, X):
+            return super().predict(X) + (self.n_features_in_ in range(7, 30)) * np.mean(X)
+
+    assert check_contracts(Narrow(), only="queries/alone").passed
+    (found,) = check_contracts(Narrow(), only="tables/plain", search=30).broken
+    assert found.name.startswith("search/")
+    assert "/12x" in found.name
+    assert check_contracts(Ridge(), only="tables/plain", search=10).passed
+
+
+class Squeezing(LeastSquares):
+    def predict(self, X):
+        return super().predict(X) + 0.1 * (len(X) == 1)
+
+
+def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
+    only = "queries/alone/plain"
+    (outcome,) = check_contracts(Squeezing(), only=only, known={"queries/alone": "by design"}).contracts
+    assert (outcome.status, outcome.detail) == ("known", "by design")
+    (tmp_path / "known.toml").write_text('[[known]]\ncontracts = ["queries/*"]\nreason = "small"\nat_most = 0.001')
+    assert not check_contracts(Squeezing(), only=only, known=tmp_path / "known.toml").passed
+    for pattern in (only, "no/such/contract"):
+        with pytest.warns(TfmcertWarning, match="matches no contract that fails"):
+            assert check_contracts(LeastSquares(), only=only, known={pattern: "mended"}).stale == (pattern,)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "arguments", "message"),
+    [
+        (object(), {}, "needs fit and predict"),
+        (Ridge(), {"only": "queries/alome/plain"}, "did you mean 'queries/alone/plain'"),
+        (Ridge(), {"task": "ranking"}, "unknown task"),
+        (GaussianNB(), {"task": "regression"}, "is a classifier"),
+        (Ridge(), {"known": {"tables": ""}}, "each has contracts and a reason"),
+        (Ridge(), {"known": "absent.toml"}, "cannot read"),
+        (Ridge(), {"profile": {"promises": ["label-shfit"]}}, "did you mean 'label-shift'"),
+        (Ridge(), {"profile": {"route": {}}}, "did you mean 'routes'"),
+    ],
+)
+def test_bad_input(estimator, arguments, message):
+    with pytest.raises(InputError, match=message):
+        check_contracts(estimator, **arguments)
+
+
+def test_an_estimator_that_cannot_be_copied_needs_a_factory():
+    locked = LeastSquares()
+    locked.lock = threading.Lock()
+    with pytest.raises(InputError, match="pass a function"):
+        check_contracts(locked)
+
+
+def test_pytest_gets_one_case_for_each_contract(pytester):
+    pytester.makepyfile(f"""
+        import tfmcert
+        from {Squeezing.__module__} import Squeezing
+
+        only = ["tables/plain", "tables/mixed", "queries/alone/plain", "queries/alone/discrete"]
+
+        @tfmcert.parametrize_with_contracts(Squeezing(), only=only, known={{"*/discrete": "accepted"}})
+        def test_contract(contract):
+            contract()
+    """)
+    result = pytester.runpytest_inprocess("-p", "no:cacheprovider")
+    result.assert_outcomes(passed=1, skipped=1, failed=1, xfailed=1)
+    result.stdout.fnmatch_lines(["*test_contract[[]queries/alone/plain[]]*", "*np.testing.assert_allclose*"])
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2", "tabfm"])
+def test_a_packages_own_estimator_gets_its_routes_and_known_failures(name, task):
+    estimator = Model(name, "miniature" if task == "regression" else "untrained", task=task).public_estimator()
+    known = "values/strided" if name == "tabdpt-v1.2" else "equivariance/feature-scale/small"
+    route = "routes/low-memory" if name == "tabpfn-v3" else "routes/batches"
+    report = check_contracts(estimator, only=[known, route])
+    assert report.passed, report
+    assert statuses(report)[f"{route}/plain"] == "holds"
+    assert statuses(report)[known] == "known" or task == "classification"
+
+
+def test_a_fault_planted_in_a_package_is_caught_and_its_script_runs_alone():
+    sound = Model("tabicl-v2", "miniature").public_estimator()
+
+    class Planted(type(sound)):
+        def __init__(self, **options):
+            super().__init__(**options)
+
+        def _batch_forward_with_cache(self, *arguments, **options):
+            return 1.01 * super()._batch_forward_with_cache(*arguments, **options)
+
+    (broken,) = check_contracts(Planted(**sound.get_params()), only="routes/kv-cache/plain").broken
+    assert 0 < broken.gap < 0.05
+    (known,) = check_contracts(sound, only="outputs/variance").contracts
+    assert "import tfmcert" not in known.script
+    assert "from tfmcert" not in known.script
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        exec(known.script, {})
