@@ -15,19 +15,14 @@ from sklearn.svm import LinearSVC
 
 import tfmcert
 from tfmcert.black_box.bumps import bump_test, ridge_weights
-from tfmcert_suites.studies import estimators, null_trials
+from tfmcert_controls.estimators import ROUNDINGS
+from tfmcert_suites.studies import estimators
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("case", estimators.CASES, ids=lambda case: case.name)
-def test_no_verdict_contradicts_theory(case):
-    assert case.certify(rows=60).verdict in estimators.CONSISTENT[case.theory]
-
-
-def test_a_thousand_null_maps_give_no_false_verdict():
-    trials = [null_trials.trial(seed) for seed in range(1000)]
-    assert [trial for trial in trials if trial.is_false] == []
-    assert sum(trial.verdict == "undecided" for trial in trials) < 500
+def test_each_verdict_is_that_of_theory(case):
+    assert case.certify(rows=60).verdict == estimators.CONSISTENT[case.theory][-1]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +63,7 @@ class Counting:
 
 
 @pytest.mark.parametrize("noise", [0, 1e-9])
-@pytest.mark.parametrize("budget", [18, 19, 23, 40])
+@pytest.mark.parametrize("budget", [18, 19, 20, 23, 40, 75])
 def test_the_budget_holds_and_a_factory_runs_once(task, budget, noise):
     Counting.made = Counting.fits = 0
     result = tfmcert.certify_estimator(lambda: Counting(noise), *task, budget=budget)
@@ -89,7 +84,7 @@ def test_a_solvers_tolerance_is_not_an_interaction(solver):
 
 class RoundedHuber(HuberRegressor):
     def predict(self, X):
-        return null_trials.ROUNDINGS["bfloat16"](super().predict(X))
+        return ROUNDINGS["bfloat16"](super().predict(X))
 
 
 def test_rounding_does_not_hide_a_real_interaction(task):

@@ -19,6 +19,14 @@ class Contrast:
 
     labels: tuple[Labels, ...]
     coefficients: tuple[float, ...]
+    rows: tuple[Rows, ...] | None = None
+    """For a block permutation, where each vector takes its labels from in the last one."""
+    observed_values_only: bool = False
+    """Whether this design stands in for one that the estimator refused."""
+
+    def of(self, predictions: Array) -> Array:
+        """The contrast over the first axis. The coefficients sum to zero, so an offset is taken out first."""
+        return np.tensordot(self.coefficients, predictions - predictions[0], axes=1)
 
 
 def can_split(codes: Rows) -> bool:
@@ -38,7 +46,8 @@ def block_permutation(y: Labels, codes: Rows, stream: Stream) -> Contrast:
         if all(np.ptp(codes[block]) for block in blocks):
             break
     first, second = (_shuffle_within(block, codes, stream) for block in blocks)
-    return Contrast((y[first[second]], y[first], y[second], y), (1.0, -1.0, -1.0, 1.0))
+    rows = first[second], first, second, np.arange(len(y))
+    return Contrast(tuple(y[order] for order in rows), (1.0, -1.0, -1.0, 1.0), rows)
 
 
 def _shuffle_within(block: Rows, codes: Rows, stream: Stream) -> Rows:
@@ -79,4 +88,5 @@ def three_labels(y: Array, stream: Stream) -> Contrast | None:
         labels[rows] = y[rows[places]]
     points = np.array([labels[rows] - chosen[0] for labels in arrangements]) / np.ptp(chosen)
     dependence = np.linalg.svd(np.vstack([points.T, np.ones(4)]))[2][-1]
-    return Contrast(tuple(arrangements), tuple((4 * dependence / np.abs(dependence).sum()).tolist()))
+    coefficients = tuple((4 * dependence / np.abs(dependence).sum()).tolist())
+    return Contrast(tuple(arrangements), coefficients, observed_values_only=True)

@@ -1,94 +1,80 @@
-"""How large a contrast can be for a map of the null class, through randomness and rounding alone."""
+"""How large a contrast can be through rounding and randomness alone. Sizes are in the predictions' units."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import t as student
+from scipy.special import stdtrit
 
-from tfmcert.black_box.refitting import Refitter
-from tfmcert.data.stream import Stream
-from tfmcert.errors import AssumptionError
-from tfmcert.geometry.manifold import Array, TangentSpace
+from tfmcert.geometry.manifold import Array
 
-FALSE_ALARM = 1e-6
-"""The chance that Gaussian noise between calls lifts any contrast of a run over the floor."""
+FALSE_ALARM = 1e-5
+"""The chance that Gaussian noise lifts a contrast over its floor at any output."""
 BFLOAT16, FLOAT32, FLOAT64 = 2.0**-8, 2.0**-24, 2.0**-53
 """The largest relative error of one rounding."""
-TERMS, MARGIN = 4, 2
-PROBE_FITS = 4
-COARSE_STEP, FINE_STEP = 2.0**-4, 2.0**-14
+ERRORS = 8
+"""A contrast adds four errors, and a floor is twice their worst case."""
 
 
 @dataclass(frozen=True)
-class Arithmetic:
-    """What is known of an estimator's rounding. Knowing nothing, assume bfloat16 throughout."""
+class Floors:
+    """What is known or assumed before any contrast is fitted again."""
 
-    roughness: float = 1.0
-    """From zero to one: how much of the response may pass through coarse rounding."""
-    raw_precision: float = BFLOAT16
-    """Of the steps that work in the labels' own units, where an offset takes up digits."""
-    jump: float | None = None
-    """If the response is a staircase, the largest step that small moves of the labels ran into."""
-
-
-def probe_arithmetic(fit: Refitter, y: Array, stream: Stream) -> Arithmetic:
-    """Rounding is repeatable, so repeating a call does not show it. Small moves of the labels do.
-
-    A rounded response ignores a fine step or jumps, so its slope there differs from that over a coarse step.
-    And a shift of all labels that is too small for bfloat16 comes through only if raw units are held finer.
-    """
-    direction = TangentSpace(y).project(stream.normal(len(y))) * y.std()
-    shift = FINE_STEP * np.abs(y).max()
-    try:
-        ahead, behind = fit(y + COARSE_STEP * direction), fit(y - COARSE_STEP * direction)
-        fine = (fit(y + FINE_STEP * direction) - fit(y)) / FINE_STEP
-        follows_shift = np.mean(np.abs((fit(y + shift) - fit(y)) / shift - 1) < 0.25) > 0.5
-    except AssumptionError:  # it accepts only some labels, such as positive ones
-        return Arithmetic()
-    coarse = (ahead - behind) / (2 * COARSE_STEP)
-    mismatch = np.abs(fine - coarse) / np.where(coarse == 0, np.nan, np.abs(coarse))
-    roughness = float(np.fmin(1.0, 8 * mismatch).max())
-    jump = float(np.abs(ahead + behind - 2 * fit(y)).max()) if np.mean(fine == 0) >= 0.5 else None
-    return Arithmetic(roughness, FLOAT32 if follows_shift else BFLOAT16, jump)
+    least: float
+    """Float32, a solver's stated tolerance, and any grid that the predictions lie on."""
+    bfloat16: float
+    """In standardized units."""
+    raw_bfloat16: float
+    """In the labels' own units, where an offset takes up digits."""
 
 
-def rounding_floor(arithmetic: Arithmetic, fit: Refitter, centre: float, scale: float) -> float:
-    """`centre` and `scale` are the labels' mean and deviation."""
-    predictions = fit.history
-    standardized = max(float(np.abs(predictions - centre).max()), scale)
+def floors_of(predictions: Array, centre: float, scale: float, tolerance: float) -> Floors:
+    """`predictions` has shape (fits, queries, columns). `centre` and `scale` are the labels' mean and deviation."""
+    magnitude = max(float(np.abs(predictions - centre).max()), scale)
     raw = max(float(np.abs(predictions).max()), abs(centre) + scale)
-    hidden = max(BFLOAT16 * standardized, arithmetic.raw_precision * raw) * arithmetic.roughness
-    if arithmetic.jump is not None:  # an average of rounded members lies on no single grid
-        hidden = max(hidden, arithmetic.jump, _typical_gap(predictions))
-    # An iterative solver stops at a point that depends on all the labels, smoothly.
-    solver = 256 * FLOAT64 * raw + max(FLOAT32, 2 * fit.tolerance) * standardized
-    return TERMS * MARGIN * (max(hidden, _lattice_spacing(predictions) / 2) + solver)
+    arithmetic = 256 * FLOAT64 * raw + max(FLOAT32, 2 * tolerance) * magnitude
+    return Floors(
+        least=ERRORS * (_grid_spacing(predictions) / 2 + arithmetic),
+        bfloat16=ERRORS * BFLOAT16 * magnitude,
+        raw_bfloat16=ERRORS * BFLOAT16 * raw,
+    )
 
 
-def _typical_gap(predictions: Array) -> float:
-    """Between neighbouring values of one output, which is no less than its staircase's smaller steps."""
-    gaps = (np.diff(np.unique(output)) for output in predictions.reshape(len(predictions), -1).T)
-    return max((float(np.median(between)) for between in gaps if between.size), default=0.0)
+def of_classes(probabilities: Array) -> float:
+    """Bfloat16 is assumed, since no nudge of the labels can show it. And only rounding can move the sum from one."""
+    unbalanced = np.ptp(probabilities.sum(axis=2), axis=0).max() if probabilities.shape[2] > 1 else 0.0
+    return ERRORS * float(max(BFLOAT16 * max(1.0, np.abs(probabilities).max()), unbalanced))
 
 
-def _lattice_spacing(predictions: Array) -> float:
+def _grid_spacing(predictions: Array) -> float:
     """The grid that the predictions lie on, as when they are rounded to two decimals; zero if there is none."""
     values = np.unique(predictions)
     gaps = np.diff(values)
     gaps = gaps[gaps > 64 * FLOAT64 * np.abs(values).max()]
     if not gaps.size:
         return 0.0
-    for divisor in range(1, 9):  # the closest two values may be several grid steps apart
+    for divisor in range(1, 9):  # The closest two values may be several grid steps apart.
         steps = gaps / (gaps.min() / divisor)
         if np.abs(steps - steps.round()).max() < 1e-3:
             return float(gaps.min() / divisor)
     return 0.0
 
 
-def randomness_floor(repeats: Array, contrasts: int) -> Array:
-    """Per output, from fits on the same labels. Student's t allows for how few of them there are."""
-    variance = (repeats - repeats[0]).var(axis=0, ddof=1)
-    deviation = np.sqrt(np.maximum(variance, variance.mean()))
-    quantile = student.isf(FALSE_ALARM / (2 * contrasts * variance.size), len(repeats) - 1)
-    floor: Array = quantile * deviation * np.sqrt(2 * TERMS)  # no contrast's coefficients have a larger norm
+def scatter(values: Array, times: Array | None = None) -> tuple[Array, int]:
+    """Each output's standard deviation about its mean, or about a straight line in `times`, and its freedom.
+
+    `values` has shape (points, series, queries, columns); each series has its own mean or line.
+    """
+    design = np.ones((len(values), 1)) if times is None else np.vander(times, 2)
+    centred = values - values[0]
+    residuals = centred - np.tensordot(design @ np.linalg.pinv(design), centred, axes=1)
+    freedom = (len(values) - design.shape[1]) * values.shape[1]
+    return np.sqrt((residuals**2).sum(axis=(0, 1)) / max(freedom, 1)), freedom
+
+
+def noise_floor(deviation: Array, freedom: int, tests: int) -> Array:
+    """Student's bound for so many tests, given each output's estimated deviation. None counts as below the average."""
+    if freedom < 1:
+        return np.full_like(deviation, np.inf)
+    pooled = np.maximum(deviation, np.sqrt(np.mean(deviation**2)))
+    floor: Array = -stdtrit(freedom, FALSE_ALARM / (2 * tests)) * pooled
     return floor

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +14,11 @@ import torch
 from tfmcert.black_box.designs import Labels
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, summary
 from tfmcert.geometry.manifold import Array
+
+TIGHTER = 1e4
+
+Change = Callable[[Any, Any], tuple[Any, Any]]
+"""From X and X_query to what is used in their place."""
 
 
 class Refitter:
@@ -25,8 +31,12 @@ class Refitter:
             raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
         self.fixed_parameters = _make_repeatable(self.estimator)
         self.fits = 0
+        self.ran_out = False
+        """Whether the solver has stopped at its iteration limit, by its own report."""
+        self._warned: set[tuple[str, int]] = set()
         self._X, self._X_query = X, X_query
         self._numbers_classes = False
+        self._report: Callable[[int], None] = lambda fits: None
         self._seen: dict[bytes, Array] = {}
 
     def __call__(self, labels: Labels) -> Array:
@@ -44,23 +54,60 @@ class Refitter:
     @property
     def tolerance(self) -> float:
         """The loosest `tol` among the estimator's parameters."""
-        named = (value for name, value in _parameters(self.estimator).items() if name.rpartition("__")[2] == "tol")
-        return max((value for value in named if isinstance(value, float)), default=0.0)
+        return max(_tolerances(self.estimator).values(), default=0.0)
 
-    def afresh(self, labels: Labels) -> Array:
-        """Fit and predict, even if these labels were fitted before."""
+    def afresh(self, labels: Labels, change: Change | None = None) -> Array:
+        """Fit and predict, even if these labels were fitted before. `change` alters the features first."""
+        self._report(self.fits)
         self.fits += 1
         try:
-            with _seeded():
+            X, X_query = change(self._X, self._X_query) if change else (self._X, self._X_query)
+            with _seeded(), self._heeding_warnings():
                 # Copies, because some estimators centre their arguments in place.
-                self.estimator.fit(copy.deepcopy(self._X), self.as_given(labels).copy())
-                predictions = predict(self.estimator, copy.deepcopy(self._X_query))
+                self.estimator.fit(copy.deepcopy(X), self.as_given(labels).copy())
+                predictions = predict(self.estimator, copy.deepcopy(X_query))
         except Exception as error:
             if self.fits == 1 and self.is_classifier and labels.dtype.kind in "OU":
                 self._numbers_classes = True
                 return self.afresh(labels)
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
         return _finite(predictions)
+
+    @contextmanager
+    def _heeding_warnings(self) -> Iterator[None]:
+        """Note a solver that ran out of iterations, and pass each warning on once and not once per fit."""
+        from sklearn.exceptions import ConvergenceWarning
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ConvergenceWarning)
+            yield
+        for warning in caught:
+            self.ran_out |= issubclass(warning.category, ConvergenceWarning) and _used_all_iterations(self.estimator)
+            if (place := (warning.filename, warning.lineno)) not in self._warned:
+                self._warned.add(place)
+                warnings.warn_explicit(warning.message, warning.category, *place)
+
+    @contextmanager
+    def reporting(self, report: Callable[[int], None]) -> Iterator[None]:
+        """Call `report` before each fit, with the number made so far."""
+        silent, self._report = self._report, report
+        try:
+            yield
+        finally:
+            self._report = silent
+
+    @contextmanager
+    def tightened(self) -> Iterator[None]:
+        """With every `tol` divided by `TIGHTER`."""
+        loose = _tolerances(self.estimator)
+        self.estimator.set_params(**{name: value / TIGHTER for name, value in loose.items()})
+        ran_out = self.ran_out
+        try:
+            with warnings.catch_warnings(action="ignore"):  # The solver may not get that far, and says so.
+                yield
+        finally:
+            self.ran_out = ran_out
+            self.estimator.set_params(**loose)
 
     def as_given(self, labels: Labels) -> Labels:
         """The labels as the estimator receives them: numbered from zero, if it is a classifier that refuses text."""
@@ -130,6 +177,18 @@ def _parameters(estimator: Any) -> dict[str, Any]:
         return dict(estimator.get_params())
     except AttributeError:  # not a scikit-learn estimator, or one that does not store its arguments
         return {}
+
+
+def _tolerances(estimator: Any) -> dict[str, float]:
+    named = {name: value for name, value in _parameters(estimator).items() if name.rpartition("__")[2] == "tol"}
+    return {name: value for name, value in named.items() if isinstance(value, float) and value > 0}
+
+
+def _used_all_iterations(estimator: Any) -> bool:
+    """Only a pipeline's last step counts, since the others do not solve for the labels."""
+    last = estimator.steps[-1][1] if hasattr(estimator, "steps") else estimator
+    used, limit = getattr(last, "n_iter_", None), getattr(last, "max_iter", None)
+    return used is not None and limit is not None and bool(0 < limit <= np.max(used))
 
 
 def _make_repeatable(estimator: Any) -> dict[str, Any]:

@@ -1,0 +1,128 @@
+"""A contrast that cleared the least floor, and what its copies say of it. Outputs have shape (queries, columns)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfmcert.black_box import floor
+from tfmcert.black_box.designs import Contrast
+from tfmcert.black_box.refitting import Refitter
+from tfmcert.geometry.manifold import Array
+
+CORNERS, MIN_COPIES, MAX_COPIES = 4, 2, 8
+PROBED = CORNERS - 1
+"""The corner that is tried first, to choose a nudge. In a block permutation it holds the observed labels."""
+TURNS = ((0, 1, 2, 3), (2, 3, 1, 0), (3, 0, 2, 1), (1, 2, 0, 3))
+"""The order of the corners changes from copy to copy, so that state with a short period cannot favour one."""
+
+Cause = Literal["noise", "staircase", "solver"]
+Mask = NDArray[np.bool_]
+Refit = Callable[[int, int], Array]
+"""From a corner, and the number of a copy counted from one, to the outputs."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    size: Array
+    """For each output, what came back of the contrast; zero where it did not."""
+    floor: Array
+    cause: Cause = "noise"
+    """What the contrast is put down to, should it not clear its floor."""
+
+    def raised_to(self, level: Array | float) -> "Evidence":
+        return replace(self, floor=np.maximum(self.floor, level))
+
+    def without(self, on_step: Mask) -> "Evidence":
+        """Set aside the outputs that look like a step of coarse rounding."""
+        cause = "staircase" if (on_step & (self.size > self.floor)).any() else self.cause
+        return Evidence(self.size * ~on_step, self.floor, cause)
+
+    def excess(self, randomness: float = 0.0) -> Array:
+        """The size over the floor, given the largest change between two fits on the same labels."""
+        excess: Array = self.size / np.maximum(self.floor, floor.ERRORS * randomness)
+        return excess
+
+
+@dataclass(frozen=True)
+class Candidate:
+    fit: Refitter
+    contrast: Contrast
+    all_values: Array
+    """Of all its test's contrasts, shape (contrasts, queries, columns)."""
+    floors: floor.Floors
+    limit: int
+    """What `fit.fits` may reach."""
+
+    @cached_property
+    def corners(self) -> Array:
+        return np.array([self.fit(labels) for labels in self.contrast.labels])
+
+    @cached_property
+    def value(self) -> Array:
+        return self.contrast.of(self.corners)
+
+    @cached_property
+    def size(self) -> float:
+        return float(np.abs(self.value).max())
+
+    @cached_property
+    def large(self) -> Mask:
+        """The outputs that are followed up."""
+        return np.abs(self.value) >= max(self.size / 4, min(self.size, self.floors.least))
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.fit.fits
+
+    def can_spare(self, fits: int) -> bool:
+        """Whether so many fits would leave enough for the fewest copies."""
+        return self.left - fits >= CORNERS * MIN_COPIES
+
+    def affordable(self, made: int = 0) -> int:
+        """How many copies can be had, if `made` of their fits are at hand."""
+        return min((self.left + made) // CORNERS, MAX_COPIES)
+
+    def copies(self, refit: Refit, count: int) -> Array:
+        """Shape (copies, 4, queries, columns). It stops early once the contrast has failed to come back."""
+        copies = np.empty((count, *self.corners.shape))
+        for copy in range(count):
+            for corner in TURNS[copy % len(TURNS)]:
+                copies[copy, corner] = refit(corner, copy + 1)
+            if not self.came_back(copies[: copy + 1]).any():
+                return copies[: copy + 1]
+        return copies
+
+    def values(self, copies: Array) -> Array:
+        return self.contrast.of(copies.swapaxes(0, 1))
+
+    def came_back(self, copies: Array) -> Mask:
+        """Where every copy has the contrast's sign and over half its size."""
+        kept: Mask = (self.values(copies) * np.sign(self.value) > np.abs(self.value) / 2).all(axis=0)
+        return self.large & kept
+
+    def evidence(self, copies: Array, deviation: Array, freedom: int) -> Evidence:
+        """Student's test of the copies' mean contrast, given one copy's estimated `deviation`."""
+        if len(copies) < MIN_COPIES:
+            return self.nothing()
+        size = self.came_back(copies) * np.minimum(np.abs(self.values(copies).mean(axis=0)), np.abs(self.value))
+        return Evidence(size, floor.noise_floor(deviation / np.sqrt(len(copies)), freedom, self.large.sum()))
+
+    def about_mean(self, copies: Array, *, with_original: bool = False) -> Evidence:
+        """For copies so close that any difference between them is noise."""
+        if len(copies) < MIN_COPIES:
+            return self.nothing()
+        deviation, freedom = floor.scatter(np.concatenate([[self.corners], copies]) if with_original else copies)
+        return self.evidence(copies, deviation * np.linalg.norm(self.contrast.coefficients), freedom)
+
+    def nothing(self) -> Evidence:
+        return Evidence(np.zeros_like(self.value), np.full_like(self.value, self.floors.least))
+
+    def replayed_randomness(self) -> float:
+        """Spend the remaining fits on exact repeats, and return the largest change."""
+        turns = [corner for order in 2 * TURNS[::-1] for corner in order][: self.left]
+        changes = (self.fit.afresh(self.contrast.labels[corner]) - self.corners[corner] for corner in turns)
+        return max((float(np.abs(change).max()) for change in changes), default=0.0)

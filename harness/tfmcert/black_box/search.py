@@ -1,0 +1,181 @@
+"""How the budget is spent: on a few contrasts of each test, and then on confirming the largest."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+import numpy as np
+
+from tfmcert.black_box import designs, floor
+from tfmcert.black_box.candidate import CORNERS, MIN_COPIES, Candidate, Cause, Evidence
+from tfmcert.black_box.confirmation import confirm
+from tfmcert.black_box.designs import Contrast, Labels
+from tfmcert.black_box.effect import effect_interval, root_mean_square
+from tfmcert.black_box.fingerprint import fingerprint_contrast
+from tfmcert.black_box.refitting import Refitter
+from tfmcert.black_box.result import EstimatorCertification, Witness
+from tfmcert.data.stream import Stream
+from tfmcert.errors import AssumptionError
+from tfmcert.geometry.manifold import Array
+from tfmcert.verdict import Verdict
+
+PROBE_FITS, LINEAR_FITS = 2, 2
+LEAST_CONFIRMATION = PROBE_FITS + CORNERS * MIN_COPIES
+TOO_LARGE_TO_DISMISS = 0.1
+"""A contrast of this size that is not confirmed gives `undecided`, and a smaller one `none-found`."""
+
+NOISY = "the predictions are too random, or take too few values, to tell from rounding"
+DOUBTS: dict[Cause, str] = {
+    "noise": "a contrast of {size:.2g} was not confirmed at nearby labels, so it may be randomness, or rounding that "
+    "an ill-conditioned step amplifies; seed the estimator, use float64, or raise the budget",
+    "staircase": "a contrast of {size:.2g} cannot be told from a step of coarse rounding; use float32 or finer",
+    "solver": "a contrast of {size:.2g} vanishes when tol is tightened: a solver that stops early really is nonlinear "
+    "in the labels, though the estimator that it approximates may not be; lower tol, or use a direct solver",
+}
+RAN_OUT = "; its solver ran out of iterations, which by itself really is nonlinear, so raise max_iter to test the model"
+MAY_STOP_EARLY = "; an iterative solver that stops early really is nonlinear, so check that this one converges"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What became of one test's largest contrast."""
+
+    contrast: Contrast
+    size: float
+    least_floor: float
+    evidence: Evidence
+    randomness: float = 0.0
+    """The largest change when its fits were repeated exactly."""
+
+
+class Search:
+    def __init__(self, fit: Refitter, y: Labels, budget: int, seed: int) -> None:
+        self.fit, self.y, self.stream = fit, y, Stream(seed)
+        self.limit = fit.fits + budget - 1  # The last fit is kept for the observed labels.
+        self.centre, self.scale = (0.0, 1.0) if fit.is_classifier else (float(y.mean()), float(y.std()))
+        # Stored effects depend on the order of these draws, and on the number of rounds.
+        self.draw = np.zeros(0) if fit.is_classifier else self.stream.normal(len(y))
+        self.joint, self.diameters = [fingerprint_contrast(y)], []
+        codes = np.unique(y, return_inverse=True)[1]
+        for _ in range(ceil(budget / 5) - 3):
+            self.joint.append(designs.block_permutation(y, codes, self.stream))
+            if not fit.is_classifier:
+                self.diameters.append(designs.two_diameters(y, self.joint[-1].labels[0], self.stream))
+        self.linear: list[Contrast] = []
+        self.refuses_new_values = False
+
+    def run(self) -> EstimatorCertification:
+        observed, (effect, interval) = self.fit(self.y), self.effect()
+        if self._left >= LINEAR_FITS + LEAST_CONFIRMATION:
+            self._add_linear()
+        findings: dict[Verdict, Finding] = {"joint": self._examine(self.joint, 0.0)}
+        if findings["joint"].evidence.excess().max() <= 1 and not self.fit.is_classifier:
+            # Whatever the joint test left unconfirmed is noise to this one.
+            noise = 4 * findings["joint"].size
+            self._extend_linear(noise)
+            if self.linear:
+                findings["nonlinear"] = self._examine(self.linear, noise)
+        # Last, so that state carried from fit to fit shows as randomness.
+        drift = float(np.abs(self.fit.afresh(self.y) - observed).max())
+        randomness = max(drift, *(finding.randomness for finding in findings.values()))
+        verdict, reason, level, witness = self._judge(findings, randomness)
+        return EstimatorCertification(
+            verdict=verdict,
+            reason=reason,
+            effect=effect,
+            effect_interval=interval,
+            nonlinear_effect=root_mean_square(self._values(self.linear) / self.scale) if self.linear else None,
+            floor=level / self.scale,
+            fits=self.fit.fits,
+            witness=witness,
+        )
+
+    def effect(self) -> tuple[float, tuple[float, float]]:
+        """The joint effect and its interval, from the contrasts that the seed drew."""
+        values = self._values(self.joint) / self.scale
+        reach = np.ptp([self.fit(labels) for contrast in self.joint for labels in contrast.labels], axis=0).max()
+        return root_mean_square(values[1:]), effect_interval(values[1:], values[0], float(reach) / self.scale)
+
+    @property
+    def _left(self) -> int:
+        return self.limit - self.fit.fits
+
+    def _values(self, contrasts: list[Contrast]) -> Array:
+        """Shape (contrasts, queries, columns)."""
+        return np.array([c.of(np.array([self.fit(labels) for labels in c.labels])) for c in contrasts])
+
+    def _add_linear(self) -> bool:
+        """Fit one more fixed-weight contrast, and say whether there was one."""
+        if not self.diameters:
+            return False
+        contrast: Contrast | None = self.diameters.pop(0)
+        if not self.refuses_new_values:
+            try:
+                self._values([contrast])
+            except AssumptionError:
+                self.refuses_new_values = True
+        if self.refuses_new_values:
+            affordable = self._left >= CORNERS - 1 + CORNERS * MIN_COPIES
+            contrast = designs.three_labels(self.y, self.stream) if affordable else None
+        if contrast:
+            self._values([contrast])
+            self.linear.append(contrast)
+        return contrast is not None
+
+    def _extend_linear(self, noise: float) -> None:
+        """Once a contrast is promising, one more copy of it is worth more than another contrast."""
+        while True:
+            promising = self.linear and np.abs(self._values(self.linear)).max() > max(noise, self._floors.bfloat16)
+            reserve = LEAST_CONFIRMATION + CORNERS if promising else CORNERS * MIN_COPIES if self.linear else 0
+            if self._left < LINEAR_FITS + reserve or not self._add_linear():
+                return
+
+    @property
+    def _floors(self) -> floor.Floors:
+        return floor.floors_of(self.fit.history, self.centre, self.scale, self.fit.tolerance)
+
+    def _examine(self, contrasts: list[Contrast], noise: float) -> Finding:
+        values, floors = self._values(contrasts), self._floors
+        contrast = contrasts[int(np.abs(values).max(axis=(1, 2)).argmax())]
+        least = max(noise, floors.least, floor.of_classes(self.fit.history) if self.fit.is_classifier else 0.0)
+        candidate = Candidate(self.fit, contrast, values, replace(floors, least=least), self.limit)
+        if candidate.size <= least:
+            return Finding(contrast, candidate.size, least, candidate.nothing())
+        evidence = confirm(candidate, self.draw)
+        randomness = candidate.replayed_randomness() if evidence.excess().max() > 1 else 0.0
+        return Finding(contrast, candidate.size, least, evidence, randomness)
+
+    def _judge(self, findings: dict[Verdict, Finding], randomness: float) -> tuple[Verdict, str, float, Witness | None]:
+        drift = floor.ERRORS * randomness
+        caveat = RAN_OUT if self.fit.ran_out else MAY_STOP_EARLY if self.fit.tolerance else ""
+        for verdict, finding in findings.items():
+            excess = finding.evidence.excess(randomness)
+            query, column = map(int, np.unravel_index(excess.argmax(), excess.shape))
+            if excess[query, column] > 1:
+                test = "block-permutation" if verdict == "joint" else "fixed-weight"
+                reason = f"a {test} contrast is {excess[query, column]:.3g} times its noise floor"
+                level = max(float(finding.evidence.floor[query, column]), drift)
+                witness = self._witness(finding.contrast, query, column)
+                return verdict, reason + caveat, level, witness
+        largest = max(finding.size for finding in findings.values())
+        level = max(drift, 2 * largest, *(float(finding.evidence.floor.min()) for finding in findings.values()))
+        for finding in findings.values():
+            cause, size = finding.evidence.cause, finding.size / self.scale
+            is_large = finding.size > max(TOO_LARGE_TO_DISMISS * self.scale, finding.least_floor)
+            if is_large or (cause == "solver" and finding.size == largest):
+                reason = DOUBTS[cause].format(size=size) + ("" if cause == "solver" else caveat)
+                return "undecided" if is_large else "none-found", reason, level, None
+        if level > self.scale and largest > 1e-9 * level:
+            return "undecided", NOISY, level, None
+        return "none-found", "no contrast clears its noise floor", level, None
+
+    def _witness(self, contrast: Contrast, query: int, column: int) -> Witness:
+        corners = np.array([self.fit(labels) for labels in contrast.labels])
+        return Witness(
+            labels=np.array([self.fit.as_given(labels) for labels in contrast.labels]),
+            coefficients=contrast.coefficients,
+            query=query,
+            column=column if corners.shape[2] > 1 else None,
+            predictions=tuple(corners[:, query, column].tolist()),
+            difference=float(contrast.of(corners)[query, column]),
+            parameters=self.fit.fixed_parameters,
+        )
