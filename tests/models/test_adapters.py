@@ -38,9 +38,9 @@ def test_one_pass_matches_columns(name, task):
 
 @pytest.mark.skipif(not TABDPT_1_3.is_dir(), reason="`make test` installs tabdpt 1.3 beside 1.2")
 def test_tabdpt_1_3_under_its_own_release():
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_one_pass_matches_columns[tabdpt-v1.3]"]
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, "-k", "tabdpt-v1.3"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(TABDPT_1_3)}, capture_output=True, text=True)
-    assert "1 passed" in result.stdout, result.stdout
+    assert "3 passed" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize("name", registry.PAPER_MODELS)

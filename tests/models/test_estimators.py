@@ -29,6 +29,13 @@ def small(name, task="regression", weights="miniature"):
     return Model(name, weights, task=task, options=TWO_MEMBERS[name])
 
 
+def untrained_member(name, task="regression"):
+    try:
+        return Model(name, "untrained", task=task).estimator(default=False)
+    except UnavailableError as error:
+        pytest.skip(str(error))
+
+
 def blobs(classes, rows):
     """Classes that lie far apart on a circle, in no particular order."""
     generator = np.random.default_rng(0)
@@ -122,9 +129,9 @@ def test_a_classifier_miniature_tells_text_classes_apart(name):
         model.label_map(X, indices, X)
 
 
-@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2"])
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2", "tabdpt-v1.3"])
 def test_many_classes(name):
-    (X, indices), estimator = blobs(18, 90), Model(name, "untrained", task="classification").estimator(default=False)
+    (X, indices), estimator = blobs(18, 90), untrained_member(name, "classification")
     estimator.fit(X, indices)
     np.testing.assert_allclose(estimator.predict_proba(X[:2]) @ np.ones(18), 1, atol=1e-5)
 
@@ -144,10 +151,7 @@ def test_a_regressors_checkpoint_is_no_classifier(name):
 
 @pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.3", "scikit-learn"])
 def test_a_forecasts_density_agrees_with_its_quantiles(name, task):
-    try:
-        estimator = BayesianRidge() if name == "scikit-learn" else Model(name, "untrained").estimator(default=False)
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    estimator = BayesianRidge() if name == "scikit-learn" else untrained_member(name)
     X, y, X_query = task
     estimator.fit(X, 50 + 7 * y)
     first = forecast(estimator, X_query[:1], np.zeros(1))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tfmcert.models.model import Model
@@ -29,7 +30,7 @@ WITHOUT_AVX_512 = dict(
 GRID = f"""
 models = {json.dumps(list(CACHED))}
 weights = "pretrained"
-datasets = "diabetes"
+datasets = { data = "table.csv", target = "y" }
 rows = 16
 contexts = 1
 queries = 1
@@ -53,6 +54,8 @@ def fill_caches(folder):
 
 def test_pretrained_weights_from_a_filled_cache_pass_on_another_processor(cli, tmp_path, monkeypatch):
     fill_caches(tmp_path)
+    table = np.random.default_rng(0).normal(size=(48, 5))
+    np.savetxt(tmp_path / "table.csv", table, delimiter=",", header="a,b,c,d,y", comments="")
     (grid := tmp_path / "grid.toml").write_text(GRID)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("tabpfn.settings.settings.tabpfn.model_cache_dir", tmp_path / "tabpfn")
