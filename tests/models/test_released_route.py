@@ -30,7 +30,7 @@ WITHOUT_AVX_512 = dict(
 GRID = f"""
 models = {json.dumps(list(CACHED))}
 weights = "pretrained"
-datasets = { data = "table.csv", target = "y" }
+datasets = {{ data = "table.csv", target = "y" }}
 rows = 16
 contexts = 1
 queries = 1
