@@ -5,10 +5,14 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
+from tfmcert.measure.catalogue import catalogue
+from tfmcert.provenance import code
 from tfmcert.runs.releases import inside, measuring
 from tfmcert.runs.releases.jobs import JOB, Job
 from tfmcert.runs.releases.overlays import Overlay
@@ -129,9 +133,15 @@ def grid(tmp_path):
 def forked(monkeypatch):
     """Measures sides in forks of this process, which saves importing torch for each. Lists the jobs that it ran."""
     jobs = []
+    # Each fork would otherwise spend most of its time on these imports, and on listing torch's dependencies.
+    for module in "tfmcert.contracts.search", "tfmcert.models.profiles.checking":
+        import_module(module)
+    catalogue()
+    monkeypatch.setattr(code._Walk, "require", lambda *_: None)
 
     def enter(python, folder, cwd):
         os.chdir(cwd)
+        torch.set_num_threads(1)  # A fork has none of its parent's threads.
         sys.dont_write_bytecode = True
         own = Overlay(python.parents[1]).packages
         inherited, sys.path[:] = sys.path[:], []

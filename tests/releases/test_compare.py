@@ -1,19 +1,27 @@
 """`tfmcert compare`, on a toy estimator."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tfmcert.errors import UnavailableError
+from tfmcert.gate.judging import gate
+from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.record import Inputs, Record, Result, Weights
 from tfmcert.runs.releases import cache
+from tfmcert.runs.releases.comparison import compare
+from tfmcert.runs.releases.inside import settings_of
 from tfmcert.runs.releases.jobs import Job
-from tfmcert.runs.releases.measuring import Measurer
+from tfmcert.runs.releases.measuring import Measured, Measurer
 from tfmcert.runs.releases.programs import follow
-from tfmcert.runs.releases.sides import parse_side
+from tfmcert.runs.releases.sides import Checkpoint, parse_side
+from tfmcert.runs.releases.steps import crash
 
 DEPENDS_ON_THE_BATCH = "p + 0.1 * (len(p) == 1)"
 ALONE = "contracts.queries/alone/plain"
@@ -23,14 +31,17 @@ def keys(findings):
     return [finding["key"] for finding in findings]
 
 
-def test_an_uncommitted_bug_fails_and_nothing_of_the_users_changes(cli, project, toy, tmp_path, monkeypatch):
-    """The sides run as they do for a user: the recipe, in processes of their own, from a folder on the import path."""
+def test_an_uncommitted_bug_fails_and_nothing_of_the_users_changes(
+    cli, project, toy, grid, forked, tmp_path, monkeypatch
+):
     project.commit(toy())
     project.write(toy(DEPENDS_ON_THE_BATCH))
     before = project.state()
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)
-    done = cli("compare toy:Toy .@HEAD . --markdown", tmp_path / "summary.md", "--out", tmp_path / "out")
+    done = cli(
+        "compare toy:Toy .@HEAD . --grid", grid, "--markdown", tmp_path / "summary.md", "--out", tmp_path / "out"
+    )
 
     assert done.code == 1
     assert "fails: queries/alone/plain is broken" in done.out
@@ -41,17 +52,54 @@ def test_an_uncommitted_bug_fails_and_nothing_of_the_users_changes(cli, project,
     assert ALONE in cli("gate --json", new, "--baseline", old).out
 
 
-def test_a_history_tells_new_failures_from_shared_and_fixed_ones(cli, project, toy, grid, forked):
+def test_a_commit_is_measured_by_the_recipe_in_a_process_of_its_own(project, toy, monkeypatch):
+    """The working tree, which is on the import path and is the working folder, would crash in another way."""
+    project.commit(toy("float(open('scale.txt').read())") | {"scale.txt": "committed"})
+    project.write(toy("1 / 0") | {"scale.txt": "edited"})
+    before = project.state()
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)
+    said = []
+    measured = Measurer(said.append)(parse_side(".@HEAD"), Job(model="toy:Toy"))
+    crashes = [crash(setting).message for setting in gate(measured.run).settings]
+    assert len(crashes) == 2
+    assert all("to float: 'committed'" in message for message in crashes)
+    assert any("[contracts], context 0" in line for line in said)
+    assert project.state() == before
+
+
+def test_time_and_memory_are_measured_in_turns_and_gated_as_ratios(grid):
+    """The figures are made up here, so that nothing is timed."""
+    seconds, order = {"old": iter([1.0, 3.0, 1.1]), "new": iter([2.5, 2.0, 2.2])}, []
+
+    class Scripted(Measurer):
+        def __call__(self, side, job, repeat=0):
+            (setting,) = settings_of(job)
+            order.append((side.label, self.fresh))
+            figures = {"predict_seconds": next(seconds[side.label]), "peak_memory": 100} if self.fresh else {"nmse": 1}
+            setting = setting if self.fresh else setting.model_copy(update={"measurements": ()})
+            about = Weights(kind="none", description="")
+            inputs = Inputs(weights=about, packages={}, platform="", context_digest="", options={"method": "none"})
+            record = Record(model="toy:Toy", dataset="", context=0, inputs=inputs, result=Result(figures=figures))
+            return Measured(side.label, [SettingRun(setting, [record])])
+
+    sides = [Checkpoint(label, label) for label in seconds]
+    found = compare(sides, Job(model="toy:Toy", grid=grid), Scripted(), {"predict_seconds": 1.5, "peak_memory": 1.1})
+    assert order[2:] == [(label, True) for label in ("old", "new", "new", "old", "old", "new")]
+    assert [(f.check.key, f.check.value) for f in found.steps[0].failures] == [("cost.predict_seconds", 2.0)]
+    assert found.exit_code == 1
+
+
+def test_a_history_tells_new_failures_from_fixed_ones(cli, project, toy, grid, forked):
     """The grid excuses the bug, which must not let it in."""
     grid.write_text(grid.read_text() + "known_failures = { 'queries/alone/*' = 'on purpose' }")
-    answers = "p", DEPENDS_ON_THE_BATCH, f"({DEPENDS_ON_THE_BATCH})", "p + 0", "p * 1.01"
+    answers = "p", DEPENDS_ON_THE_BATCH, "p + 0", "p * 1.01"
     sides = [Path(f"{project.folder}@{project.commit(toy(answer))}") for answer in answers]
     found = cli("compare toy:Toy", *sides, "--json --grid", grid)
 
     assert (found.code, found.json["passed"], found.json["first_layer"]) == (1, False, None)
     assert [[keys(step[kind]) for kind in ("failures", "shared", "fixed")] for step in found.json["steps"]] == [
         [[ALONE], [], []],
-        [[], [ALONE], []],
         [[], [], [ALONE]],
         [["contracts.tables/plain"], [], []],
     ]
@@ -64,6 +112,29 @@ def test_a_broken_release_passes_against_itself_and_is_measured_twice(cli, publi
     assert done.code == 0
     assert "fails on both sides: queries/alone/plain" in done.out
     assert len(list((cache.root() / "runs").glob("*/run"))) == 2
+
+
+def test_an_adapter_may_be_known_only_inside_its_releases(cli, publish, forked, grid, tmp_path):
+    source = (Path(__file__).parents[2] / "docs/recipe/smoother_adapter.py").read_text()
+    for version, text in ("1.0", source), ("2.0", source.replace(".softmax(-1)", ".mul(1.05).softmax(-1)")):
+        entry = {f"smoother-{version}.dist-info/entry_points.txt": "[tfmcert.models]\nsmooth = smoother:ADAPTER"}
+        publish("smoother", version, {"smoother.py": text, **entry})
+    torch.save({"bandwidth": 2.0}, tmp_path / "smooth.pt")
+    grid.write_text("models = ['smooth']\ndatasets = ['diabetes']\nrows = 16\ncontexts = 1\nqueries = 1")
+    found = cli("compare smooth smoother==1.0 smoother==2.0 --json --grid", grid, "--weights", tmp_path / "smooth.pt")
+    assert (found.code, found.json["first_layer"]) == (1, "the network")
+    assert "drift.predictions" in keys(found.json["steps"][0]["failures"])
+
+
+def test_checkpoints_are_compared_on_the_installed_code(cli, project, forked, grid, monkeypatch):
+    project.write({"smoother.py": (Path(__file__).parents[2] / "docs/recipe/smoother_adapter.py").read_text()})
+    monkeypatch.chdir(project.folder)
+    for name, bandwidth in ("a.pt", 2.0), ("b.pt", 2.1):
+        torch.save({"bandwidth": bandwidth}, name)
+    grid.write_text("models = ['other']\ndatasets = ['diabetes']\nrows = 16\ncontexts = 1\nqueries = 1")
+    done = cli("compare smoother:ADAPTER a.pt b.pt --grid", grid)
+    assert done.code == 1
+    assert re.search(r"differs in weights: file a\.pt.* -> file b\.pt", done.out)
 
 
 def test_results_are_reused_until_a_file_that_the_model_read_changes(project, toy, grid, forked, tmp_path):

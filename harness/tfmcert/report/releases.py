@@ -13,8 +13,8 @@ from tfmcert.runs.releases.comparison import Comparison
 from tfmcert.runs.releases.steps import Finding, Step
 
 HEADER = ["from", "to", "result", "failing", "fixed", "failing on both"]
-LISTED = 12
-"""So many findings of one kind are printed for a setting. The JSON and the page have them all."""
+LISTED = 30
+"""So many findings of one kind are printed for a setting. The JSON has them all."""
 Outline = Iterator[tuple[int, str]]
 """Lines, each with its depth."""
 

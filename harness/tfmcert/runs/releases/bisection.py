@@ -64,6 +64,10 @@ def bisect(
     measure.say(f"following {len(sought)} of the checks that fail on {refs[1]}")
 
     settings = narrowed([part.setting for part in last.run], sought)
+    if not settings:
+        raise UnavailableError(
+            f"{sought[0].setting} is not measured on {refs[1]}; give a --grid that both ends can run"
+        )
     reference, trials = as_baseline_for(settings, first), dict[Commit, Trial]()
 
     def mark(commit: Commit, suspects: int) -> Mark:

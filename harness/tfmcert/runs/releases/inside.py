@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tfmcert.errors import TfmcertError, summary
@@ -80,8 +81,9 @@ def measure(folder: Path) -> None:
 
 def _imported() -> dict[str, str]:
     """Their own dictionaries are read, since a lazy module would import more when asked for an attribute."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    return {name: file for name, file in files.items() if isinstance(file, str)}
+    contents = [vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    files = {str(each.get("__name__")): each.get("__file__") for each in contents}
+    return {name: file for name, file in files.items() if isinstance(file, str) and name != "__main__"}
 
 
 def _interrupt_once(*_: object) -> None:

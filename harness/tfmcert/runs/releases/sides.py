@@ -79,8 +79,8 @@ def _existing(text: str) -> Path | None:
 
 
 def _holds_code(folder: Path) -> bool:
-    """TabFM's checkpoint is a folder too."""
-    return not any(file.is_file() for file in folder.glob("*.safetensors")) or any(folder.rglob("*.py"))
+    """A checkpoint can be a folder too, as TabFM's is."""
+    return (folder / "pyproject.toml").exists() or any(folder.rglob("*.py"))
 
 
 def _is_requirement(text: str) -> bool:
