@@ -80,8 +80,11 @@ _ZEROS: list[Map] = [
 
 
 def _offset_twin(control: Control, factor: float, draw: random.Random) -> Map:
-    """Subtract a function of one number from itself, after that number has passed through an offset."""
-    n, curve = len(control.labels), draw.choice([torch.sin, torch.tanh, lambda s: s**3])
+    """Subtract a function of one number from itself, after that number has passed through an offset.
+
+    No curve is flat anywhere. A number rounded to a flat point would leave the other term alone, really joint.
+    """
+    n, curve = len(control.labels), draw.choice([torch.sin, torch.tanh, torch.exp])
     weights = _normal(draw, n) / n**0.5
     return lambda y: control(y) + control.scale * (curve((s := weights.to(y) @ y) + factor - factor) - curve(s))
 

@@ -1,5 +1,6 @@
 """A verdict needs evidence that noise cannot give, and what a Hessian cannot show is said."""
 
+import itertools
 import weakref
 
 import pytest
@@ -172,6 +173,12 @@ def test_a_certification_carries_the_fingerprint(y, method, rows):
         assert getattr(tfmcert.certify(control, y, method).fingerprint, name)[0] == pytest.approx(table[0], rel=1e-5)
 
 
+def test_a_coin_toss_that_passes_the_first_repeat_is_still_named(y):
+    calls = itertools.count()
+    result = tfmcert.certify(lambda v: v[int(next(calls) % 5 == 4)], y)
+    assert "not deterministic" in result.reason
+
+
 def test_a_verdict_takes_few_passes_and_holds_one_graph_at_a_time():
     y = standardized(torch.randn(64, generator=torch.Generator().manual_seed(0)))
     model, alive, counts = AttentionRegressor(len(y), queries=4), [], []
@@ -191,6 +198,6 @@ def test_a_verdict_takes_few_passes_and_holds_one_graph_at_a_time():
         counts.append(sum(token() is not None for token in alive))
         return model(Marker.apply(labels))
 
-    assert tfmcert.certify(g, y, "sketch", stop_above=0).verdict == "joint"
-    assert len(counts) <= 18
+    result = tfmcert.certify(g, y, "sketch", stop_above=0, scaling="standard")
+    assert (result.verdict, result.products, len(counts)) == ("joint", 2, 16)
     assert max(counts) == 0

@@ -23,6 +23,8 @@ class Freed:
     g: LabelFunction
     y: torch.Tensor
     rows: NDArray[np.intp]
+    scaling: Scaling | None
+    """It is None if nobody declared one, and standardization is then assumed."""
     miss: float
     """The labels' mean and deviation miss the sphere that they were meant for by this many deviations."""
     bounds: tuple[float, float] = (-inf, inf)
@@ -36,15 +38,17 @@ def declared_scaling(g: LabelFunction) -> Scaling | None:
 
 def freed(g: LabelFunction, y: torch.Tensor, scaling: Scaling | None = None) -> Freed:
     """Pin the rows that the scaling depends on. Standardization pins none."""
-    labels = to_numpy(y)
-    rows = free_rows(labels, scaling or declared_scaling(g) or "standard")
+    labels, scaling = to_numpy(y), scaling or declared_scaling(g)
+    rows = free_rows(labels, scaling or "standard")
     if len(rows) == len(y):
         stretch = min(abs(labels.std(ddof=ddof) - 1) for ddof in (0, 1))
-        return Freed(g, y, rows, max(abs(labels.mean()) / labels.std(), stretch * (stretch < NEARLY_STANDARD)))
+        return Freed(g, y, rows, scaling, max(abs(labels.mean()) / labels.std(), stretch * (stretch < NEARLY_STANDARD)))
     if len(rows) < MIN_LABELS or np.ptp(labels[rows]) == 0:
         raise AssumptionError(
             f"min-max scaling pins the lowest and highest labels, and the {len(rows)} others have no room to move; "
             "use a target with more values"
         )
     index = torch.as_tensor(rows, device=y.device)
-    return Freed(lambda free: g(y.index_copy(0, index, free)), y[index], rows, 0.0, (labels.min(), labels.max()))
+    return Freed(
+        lambda free: g(y.index_copy(0, index, free)), y[index], rows, scaling, 0.0, (labels.min(), labels.max())
+    )

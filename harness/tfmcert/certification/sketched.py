@@ -101,14 +101,16 @@ class _Sketcher:
             return seen.x_sep_lower > max(rounding_floor(audit, query, _hessian_norm(seen)), stop_above or 0.0)
 
         if start is None:
-            block = self._first_block()
+            block = self._first_block(stop_above)
             start = Sketch(Seen(audit.space, block, multiply(block)), block.shape[1], None)
         stop = None if stop_above is None else enough
         return sketch(self._subject.corrections, multiply, budget, self._generator, stop, start)
 
-    def _first_block(self) -> Array:
+    def _first_block(self, stop_above: float | None) -> Array:
         """Begin with the audit's directions, so that one product serves the audit, the fingerprint and the bound."""
         audit = self._subject.audit
+        if stop_above == 0 and self._subject.free.scaling:  # it takes two more to notice an undeclared scaling
+            return audit.directions
         more = min(FIRST_BLOCK, audit.space.dimension) - audit.directions.shape[1]
         unknown = Seen(audit.space, audit.directions, np.zeros_like(audit.directions))
         return np.hstack([audit.directions, next_block(unknown, more, self._generator)])

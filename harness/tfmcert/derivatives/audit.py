@@ -17,7 +17,7 @@ from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.probes import tangent_probes
 
-SLOPE_PROBES = 4
+SLOPE_PROBES, LATER_REPEATS = 4, 6
 KINK = "for a map with kinks or steps, use the black-box method"
 
 
@@ -79,7 +79,10 @@ class Audit:
                 "the predictions are too large beside their gradient to check it at this precision; "
                 "subtract their offset inside the map, or use float64"
             )
-        for _ in range(2):
+        self._check_repeats(1)
+
+    def _check_repeats(self, count: int) -> None:
+        for _ in range(count):
             change = np.abs(self.predict(self.labels) - self.predictions)
             if not all(change <= 16 * self.roundoff * self.levels):
                 raise AssumptionError(
@@ -130,7 +133,10 @@ class Audit:
         further = tangent_probes(self.space, SLOPE_PROBES - self.directions.shape[1], self._generator)
         moves = np.vstack([self._stride * self.directions.T, self.spread * further.T])
         differences = FiniteDifferences(self.predict, self.labels, self.predictions, moves, self.roundoff)
-        return differences.compare(self.gradients @ moves.T, self.levels)
+        found = differences.compare(self.gradients @ moves.T, self.levels)
+        if differences.steps_taken > 1:  # a coin toss can pass one repeat, but hardly the first step's eight passes
+            self._check_repeats(LATER_REPEATS)
+        return found
 
     @property
     def slope_gaps(self) -> Array:

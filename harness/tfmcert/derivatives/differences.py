@@ -41,6 +41,10 @@ class FiniteDifferences:
     def steps(self) -> Iterator[float]:
         return (step for factor in STEP_FACTORS if (step := factor * self.roundoff ** (1 / 3)) < MAX_STEP)
 
+    @property
+    def steps_taken(self) -> int:
+        return len(self._estimates)
+
     def at(self, step: float) -> Array:
         """Return the slopes of the parabolas through three points, with the directions on the last axis.
 

@@ -18,7 +18,7 @@ from tfmcert_suites.studies.markdown import print_header, print_row
 ROUTES: dict[str, dict[str, Any]] = {
     "exact": {"method": "exact"},
     "sketch": {"method": "sketch", "products": 8},
-    "sketch to a verdict": {"method": "sketch", "products": 12, "stop_above": 0},
+    "sketch to a verdict": {"method": "sketch", "products": 12, "stop_above": 0, "scaling": "standard"},
 }
 WIDTHS = (torch.float32, torch.float64)
 
