@@ -129,7 +129,7 @@ def test_a_switch_named_for_a_cache_is_a_route_and_a_fit_may_not_change_a_parame
 
 
 def test_the_tolerance_follows_the_arithmetic():
-    """The same gap is rounding for an estimator that one rounding moves as far, and a fault for one that it does not."""
+    """The same gap is rounding for an estimator that one rounding moves as far, and else a fault."""
 
     class Nudged(Ridge):
         hashes = False

@@ -44,13 +44,14 @@ class Sound:
 
     def numbers(self, X):
         if not isinstance(X, pd.DataFrame):
-            return np.array(X, dtype=float)
+            X = np.array(X)
+            return np.column_stack([self.column(column) for column in X.T]) if X.dtype == object else X.astype(float)
         columns = [X[name] for name in (X if self.names_ is None else self.names_)]
         return np.column_stack([self.column(column) for column in columns])
 
     def column(self, cells):
         if cells.dtype.kind == "M":
-            return cells.to_numpy("datetime64[D]").astype(float)
+            return [np.nan if pd.isna(day) else day.toordinal() for day in cells]
         return [np.nan if pd.isna(v) else sum(v.encode()) if isinstance(v, str) else float(v) for v in cells]
 
     def standardize(self, X):

@@ -21,6 +21,8 @@ INPUTS = {
     "missing": "missing cells",
     "markers": "None and pandas.NA for a missing cell",
     "text": "text and categories",
+    "untyped": "words and numbers in one array",
+    "jumbled": "words and numbers in one column",
     "dates": "dates",
     "names": "classes named by text",
     "column": "labels in a column",

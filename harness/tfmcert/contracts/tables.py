@@ -1,9 +1,8 @@
-"""The plain table, and the steps that make it awkward. Scripts quote these, so they use NumPy and pandas alone."""
+"""The plain table, and the steps that make it awkward. Scripts quote these, so they use NumPy alone."""
 
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tfmcert.contracts.contract import Data, step
 
@@ -125,35 +124,6 @@ def infinite(X: Any, y: Any, Q: Any) -> Data:
 def sorted_by_label(X: Any, y: Any, Q: Any) -> Data:
     order = np.argsort(y, kind="stable")[::-1]
     return X[order], y[order], Q
-
-
-@step("frames", "text")
-def mixed(X: Any, y: Any, Q: Any) -> Data:
-    """Numbers, text and truth values. The queries lack one word of the context, and bring a new one."""
-    words = np.array(["red", "green", "blue", "new"], dtype=object)
-    context = pd.DataFrame(X).add_prefix("x").assign(word=words[np.arange(len(X)) % 3], flag=X[:, 0] > 1.5)
-    queries = pd.DataFrame(Q).add_prefix("x").assign(word=words[[3, 1, 1, 0, 1, 0, 0]], flag=Q[:, 0] > 1.5)
-    return context, y, queries
-
-
-@step("missing")
-def missing_words(X: Any, y: Any, Q: Any) -> Data:
-    return X.assign(word=X["word"].mask(X.index % 6 == 1)), y, Q.assign(word=Q["word"].mask(Q.index == 1))
-
-
-@step("frames", "text", "unusual")
-def identifiers(X: Any, y: Any, Q: Any) -> Data:
-    """Every row has a word of its own."""
-    context, queries = pd.DataFrame(X).add_prefix("x"), pd.DataFrame(Q).add_prefix("x")
-    return context.assign(id=[f"row {i}" for i in context.index]), y, queries.assign(id="row 1")
-
-
-@step("frames", "dates")
-def dates(X: Any, y: Any, Q: Any) -> Data:
-    context, queries = (pd.DataFrame(part).add_prefix("x") for part in (X, Q))
-    for part in (context, queries):
-        part["x0"] = pd.to_datetime(18_000 + (100 * part["x0"]).round(), unit="D")
-    return context, y, queries
 
 
 @step("unusual", task="regression")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import frames, tables
 from tfmcert.contracts.contract import Contract, Data, Pair, Step, Variant, named
 from tfmcert.contracts.families.tables import sizes
 from tfmcert.contracts.families.values import unchanged
@@ -94,7 +94,7 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     yield promised("idle-columns/empty", unchanged, change=tables.empty_column)
     for name, value in (("constant", 7.0), ("empty", np.nan)):
         idle = partial(idle_first_column, value=value)
-        yield promised(f"idle-columns/{name}-and-mixed", unchanged, (tables.mixed,), change=idle)
+        yield promised(f"idle-columns/{name}-and-mixed", unchanged, (frames.mixed,), change=idle)
     if long := sizes(subject).get("long"):
         variant = Variant(long.options, long.call, size=long.size)
         name, shuffle = "equivariance/context-order/long", {"change": shuffle_context}

@@ -9,7 +9,7 @@ from unittest import SkipTest
 import numpy as np
 import pandas as pd
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, Pair, named
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.tables import plain
@@ -145,11 +145,11 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     for relation in (*reloading, refit_labels, earlier_calls, after_an_error):
         yield Contract(named("memory", relation.__name__.replace("_", "-")), relation, reloads=relation in reloading)
     yield Contract("memory/refit-shape", refit_shape, needs=frozenset({"unusual"}))
-    for table in (tables.nearly_empty, tables.mixed, tables.constant_labels, tables.named_classes):
+    for table in (tables.nearly_empty, frames.mixed, tables.one_class, tables.constant_labels, tables.named_classes):
         yield Contract(named("memory/refit-after", table), refit_after, arguments={"earlier": table})
     yield Contract("memory/pickled/plain", pickled, reader=subject.full_reader, reloads=True)
     yield Contract("memory/pickled/missing", pickled, (tables.missing,))
-    yield Contract("memory/pickled/mixed", pickled, (tables.mixed,))
+    yield Contract("memory/pickled/mixed", pickled, (frames.mixed,))
     yield Contract("memory/untouched/plain", untouched)
     for steps in (
         (tables.outliers,),
@@ -157,7 +157,7 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         (tables.missing_in_queries,),
         (forms.features_as("float32"),),
         (forms.frame, forms.series),
-        (tables.missing, tables.mixed, tables.missing_words),
+        (tables.missing, frames.mixed, frames.missing_words),
     ):
         yield Contract(named("memory/untouched", steps[-1]), untouched, steps)
     yield Contract("memory/own-copy", own_copy, promise="own-copy")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, named
 from tfmcert.contracts.families.equivariance import LABELS, label_units
 from tfmcert.contracts.families.memory import pickled, refit
@@ -18,7 +18,7 @@ AWKWARD = (
     tables.all_constant,
     tables.nearly_empty,
     tables.outliers,
-    tables.mixed,
+    frames.mixed,
     tables.outlying_labels,
     tables.mostly_zero_labels,
 )

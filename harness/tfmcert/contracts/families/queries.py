@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, Pair, named
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.use import Use
@@ -19,8 +20,10 @@ ALONE = (
     (tables.duplicates,),
     (tables.far_queries,),
     (tables.missing_in_queries, forms.frame),
-    (tables.mixed,),
-    (tables.mixed, tables.missing_words),
+    (frames.mixed,),
+    (frames.mixed, frames.missing_words),
+    (frames.mixed, frames.numeric_words),
+    (frames.mixed, frames.untyped_cells),
 )
 """In each of these tables the odd queries are the first two and the last."""
 
@@ -32,6 +35,13 @@ def alone(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     singly = [use.ask(model, Q.take([row], axis=0)) for row in rows]
     assert singly[0].shape == together[:1].shape, f"one query got an output of shape {singly[0].shape}"
     return np.concatenate(singly), together
+
+
+def retyped(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """A query gets the same answer in a data frame of its own, where a missing word makes a column of floats."""
+    model = use.fit(X, y)
+    expected = use.ask(model, Q.copy())[1:2]
+    return use.ask(model, pd.DataFrame(Q.to_dict("records")[1:2])), expected
 
 
 def reordered(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -66,8 +76,10 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     yield Contract("queries/alone/plain", alone, reader=subject.full_reader)
     for table in ALONE:
         yield Contract(named("queries/alone", *table), alone, table)
+    if "text" in subject.profile.accepts:
+        yield Contract("queries/retyped", retyped, (frames.mixed, frames.missing_words))
     yield Contract("queries/reordered/plain", reordered, reader=subject.full_reader)
-    yield Contract("queries/reordered/mixed", reordered, (tables.mixed,))
+    yield Contract("queries/reordered/mixed", reordered, (frames.mixed,))
     for name, value, need in (("far", 1e6, "unusual"), ("missing", np.nan, "missing"), ("infinite", np.inf, "invalid")):
         yield Contract(named("queries/beside", name), beside, (), {"value": value}, needs=frozenset({need}))
     yield Contract("queries/as-many-as-columns", among, arguments={"count": 4})

@@ -32,6 +32,8 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         yield replace(route_is, name=named("routes", name, "awkward"), table=AWKWARD)
         for table in (tables.missing, tables.nearly_empty):
             yield replace(route_is, name=named("routes", name, table), table=(table,))
+        if subject.task == "regression":
+            yield replace(route_is, name=named("routes", name, "constant-labels"), table=(tables.constant_labels,))
         on_route = Contract("", alone, variant=route)
         yield replace(on_route, name=named("routes", name, "alone"), table=(tables.missing_in_queries,))
         yield replace(on_route, name=named("routes", name, "refit"), relation=refit)

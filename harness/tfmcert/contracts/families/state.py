@@ -11,7 +11,7 @@ from unittest import SkipTest
 import numpy as np
 import sklearn
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import frames, tables
 from tfmcert.contracts.ambient import seed_everything
 from tfmcert.contracts.contract import Contract, Pair
 from tfmcert.contracts.families.tables import repeatable
@@ -91,7 +91,7 @@ def torch_setting(use: Use, X: Any, y: Any, Q: Any, setter: str, value: Any) -> 
 def contracts(subject: Subject) -> Iterator[Contract]:
     yield Contract("memory/global-seed/plain", repeatable, reader=subject.full_reader, rounding="none", reloads=True)
     yield Contract("memory/global-seed/missing", repeatable, (tables.missing,), rounding="none")
-    yield Contract("memory/global-seed/mixed", repeatable, (tables.duplicates, tables.mixed), rounding="none")
+    yield Contract("memory/global-seed/mixed", repeatable, (tables.duplicates, frames.mixed), rounding="none")
     yield Contract("memory/does-not-reseed", does_not_reseed, reloads=True)
     yield Contract("memory/leaves-settings", leaves_settings, reloads=True)
     if is_scikit_learn(subject.estimator):

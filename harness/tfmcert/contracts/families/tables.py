@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import frames, tables
 from tfmcert.contracts.ambient import seed_everything
 from tfmcert.contracts.contract import Contract, Pair, Variant, named
 from tfmcert.contracts.profile import variants
@@ -27,9 +27,9 @@ FEATURES = (
     tables.outliers,
     tables.beyond_float32,
     tables.infinite,
-    tables.mixed,
-    tables.identifiers,
-    tables.dates,
+    frames.mixed,
+    frames.identifiers,
+    frames.dates,
 )
 LABELS = (
     tables.negative,
@@ -41,6 +41,14 @@ LABELS = (
     tables.two_classes,
     tables.one_class,
     tables.rare_class,
+)
+WORDS = (
+    frames.numeric_words,
+    frames.numbered_categories,
+    frames.missing_flags,
+    frames.only_words,
+    frames.untyped_cells,
+    frames.words_among_numbers,
 )
 SMALL = {
     "one-row": ("tiny", dict(rows=1)),
@@ -89,7 +97,10 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         yield Contract(named("tables", table), well_formed, (table,))
     for table in LABELS:
         yield Contract(named("tables", table), well_formed, (table,), reader=subject.full_reader)
-    yield Contract("tables/mixed-and-missing", well_formed, (tables.missing, tables.mixed, tables.missing_words))
+    yield Contract("tables/mixed-and-missing", well_formed, (tables.missing, frames.mixed, frames.missing_words))
+    yield Contract("tables/missing-dates", well_formed, (frames.dates, frames.missing_dates))
+    for table in WORDS:
+        yield Contract(named("tables", table), well_formed, (frames.mixed, table))
     for name, (need, size) in SMALL.items():
         yield Contract(named("tables", name), well_formed, variant=Variant(size=size), needs=frozenset({need}))
     for name, variant in sizes(subject).items():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import SkipTest
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, Data, Pair, Step, named
 from tfmcert.contracts.forms import features_as, labels_as
 from tfmcert.contracts.subject import Subject
@@ -13,8 +13,8 @@ from tfmcert.contracts.use import Use
 SINGLE, HALF = 5e-3, 5e-2
 """The floors for float32 and float16 inputs: an estimator may compute in them, and its solver then stops elsewhere."""
 OBJECTS = features_as("object", "objects")
-WORDS = (tables.mixed,)
-MISSING_WORDS = (tables.mixed, tables.missing_words)
+WORDS = (frames.mixed,)
+MISSING_WORDS = (frames.mixed, frames.missing_words)
 CASES: tuple[tuple[tuple[Step, ...], tuple[Step, ...]], ...] = (
     ((), (OBJECTS, forms.fortran_order, forms.strided, forms.read_only, forms.lists)),
     ((), (forms.frame, forms.numbered_columns, forms.shuffled_index, forms.unlike_indices, forms.repeated_index)),

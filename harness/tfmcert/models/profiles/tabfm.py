@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, Task, Variant
 from tfmcert.contracts.families.queries import alone
 from tfmcert.contracts.families.tables import repeatable
@@ -13,7 +13,7 @@ from tfmcert.contracts.subject import parameters
 DEFAULT = Variant(as_given=("norm_methods",))
 CHEAP = dict(norm_methods="none")
 FIVE = dict(CHEAP, n_estimators=5)
-WORDS = (tables.missing, tables.mixed, tables.missing_words)
+WORDS = (tables.missing, frames.mixed, frames.missing_words)
 """It imputes and encodes only in data frames."""
 
 
@@ -82,7 +82,7 @@ def profile(task: Task) -> Profile:
         arguments=parameters,  # A clone would copy the network, which is one of them.
         contracts=[
             Contract("queries/alone/crosses-and-svd", alone, WORDS, variant=extended),
-            Contract("queries/alone/dates", alone, (tables.dates,)),
+            Contract("queries/alone/dates", alone, (frames.dates,)),
             Contract("memory/global-seed/crosses-and-svd", repeatable, WORDS, variant=extended, rounding="none"),
             Contract("memory/global-seed/fewer-rows", repeatable, (forms.frame,), variant=fewer_rows, rounding="none"),
         ],

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import frames
 from tfmcert.contracts.contract import Contract, Pair, Task, Variant
 from tfmcert.contracts.families.state import leaves_settings
 from tfmcert.contracts.profile import PROMISES, Profile
@@ -118,7 +118,7 @@ def profile(task: Task) -> Profile:
     averaged = dict(FIVE, average_logits=False) if task == "classification" else FIVE
     return Profile(
         promises=promises,
-        accepts=INPUTS.keys() - {"invalid", "reordered", "mixing"},
+        accepts=INPUTS.keys() - {"untyped", "jumbled", "invalid", "reordered", "mixing"},
         routes={
             "kv-cache": Variant(dict(kv_cache=True), like=uncached),
             "repr-cache": Variant(dict(CHEAP, kv_cache="repr"), like=Variant(dict(CHEAP, kv_cache=False))),
@@ -127,7 +127,7 @@ def profile(task: Task) -> Profile:
             "kv-batches": Variant(
                 dict(averaged, kv_cache=True, batch_size=2), like=Variant(dict(averaged, kv_cache=False))
             ),
-            "kv-mixed": Variant(dict(kv_cache=True), like=uncached, table=(tables.mixed, tables.missing_words)),
+            "kv-mixed": Variant(dict(kv_cache=True), like=uncached, table=(frames.mixed, frames.missing_words)),
             "offloaded": Variant(dict(CHEAP, offload_mode="cpu"), like=Variant(CHEAP)),
         },
         options=options,

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import frames, tables
 from tfmcert.contracts.contract import Contract, Task, Variant
 from tfmcert.contracts.families.outputs import labels_count
 from tfmcert.contracts.families.queries import alone, reordered
@@ -31,7 +31,7 @@ TRANSFORMS = {
 IN_TORCH = ("uniform", "extrapolating", "scalers")
 ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_common_categories_shuffled")
 LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
-WORDS = (tables.missing, tables.discrete, tables.mixed, tables.missing_words)
+WORDS = (tables.missing, tables.discrete, frames.mixed, frames.missing_words)
 QUANTIZED = 0.05
 """By default the cache is held in 8 bits."""
 
@@ -113,6 +113,8 @@ def profile(task: Task) -> Profile:
     else:
         options |= {
             "balanced": dict(balance_probabilities=True),
+            "majority-downsampled": configured(SUBSAMPLE_SAMPLES=32, SAMPLE_SUBSAMPLING_METHOD="majority_downsample"),
+            "subsampled-rare-class": Variant(configured(4, SUBSAMPLE_SAMPLES=12), table=(tables.rare_class,)),
             "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
             "many-classes": Variant(size=dict(rows=80, classes=12)),
         }
@@ -125,7 +127,7 @@ def profile(task: Task) -> Profile:
     promises: dict[str, Any] = {promise: {} for promise in PROMISES if promise not in ("column-order", "class-order")}
     return Profile(
         promises=promises,
-        accepts=INPUTS.keys() - {"featureless", "classes", "invalid", "reordered", "tiny", "dates"},
+        accepts=INPUTS.keys() - {"jumbled", "featureless", "classes", "invalid", "reordered", "tiny", "dates"},
         routes=routes,
         options=options,
         presets=presets,
@@ -178,11 +180,15 @@ def _options() -> dict[str, Any]:
             for method in ("balanced", "random")
         },
         "subsampled-share": configured(3, SUBSAMPLE_SAMPLES=0.5),
-        "declared-categories": dict(
-            categorical_features_indices=[3], **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])
+        # The constant column is dropped, which moves the declared one.
+        "declared-categories": Variant(
+            dict(categorical_features_indices=[4], **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])),
+            table=(tables.discrete, tables.constant_column),
         ),
+        "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,)),
+        "listed-rows": configured(SUBSAMPLE_SAMPLES=[list(range(30)), list(range(10, 40))]),
         "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
-        "dates": Variant(configured(TRANSFORM_DATES=True), table=(tables.dates,)),
+        "dates": Variant(configured(TRANSFORM_DATES=True), table=(frames.dates,)),
         "temperature": dict(softmax_temperature=0.5),
         "tuned-temperature": dict(tuning_config=tuning),
         "averaged-logits": dict(average_before_softmax=True),
