@@ -5,8 +5,8 @@ from scipy.special import chdtri
 
 from tfmcert.geometry.manifold import Array
 
-FREEDOM_PER_CONTRAST = 0.3
-"""A Gaussian contrast would have one. Real ones are products of random sums, whose tails are far heavier."""
+LEAST_FREEDOM, CAUTION = 0.3, 0.4
+"""A Gaussian contrast has one degree of freedom. Real ones are products of random sums, with far heavier tails."""
 FEW = 2
 """So few contrasts may all miss an interaction between a few rows, so they give no upper end."""
 
@@ -18,19 +18,17 @@ def root_mean_square(values: Array) -> float:
 def effect_interval(values: Array, fixed: Array, reach: float) -> tuple[float, float]:
     """A 95% interval for the root mean square contrast over all choices of blocks and permutations.
 
-    `values` has shape (N, queries, columns). With V its N by outputs matrix, r = tr(V'V)^2 / |V'V|^2 counts the
-    outputs that vary independently. For k = 0.3 N sqrt(r), k times the sample's mean square over the true one is
-    taken as chi-squared with k degrees of freedom.
+    `values` has shape (N, queries, columns). The sample's mean square over the true one is taken as chi-squared over
+    its k degrees of freedom. If the contrasts' mean squares have mean m and variance v, Satterthwaite's rule gives
+    k = 2 N m^2 / v. A few draws mostly miss a heavy tail, so k = 0.4 N m^2 / v is used, kept between 0.3 N and N.
 
     The `fixed` contrast is the same for every seed, so it may only raise the upper end. `reach` is the widest range
     of any output over the permutations, and no contrast within that range exceeds twice it.
     """
-    sample = root_mean_square(values)
-    matrix = values.reshape(len(values), -1) / (sample or 1.0)
-    gram = matrix @ matrix.T
-    independent = np.trace(gram) ** 2 / np.sum(gram**2) if sample else 1.0
-    freedom = FREEDOM_PER_CONTRAST * len(values) * np.sqrt(independent)
+    sample, squares = root_mean_square(values), np.mean(np.concatenate([values, [fixed]]) ** 2, axis=(1, 2))
+    steadiness = squares.mean() ** 2 / squares.var(ddof=1) if squares.var() else np.inf
+    freedom = len(values) * np.clip(CAUTION * steadiness, LEAST_FREEDOM, 1.0)
     low, high = np.sqrt(freedom / chdtri(freedom, [0.025, 0.975]))
-    larger = max(sample, root_mean_square(np.concatenate([values, [fixed]])))
+    larger = max(sample, np.sqrt(squares.mean()))
     upper = min(high * larger, 2 * reach) if len(values) > FEW else 2 * reach
     return float(min(low, 1.0) * sample), float(max(upper, sample))

@@ -1,7 +1,7 @@
 """How the budget is spent: on a few contrasts of each test, and then on confirming the largest."""
 
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, isfinite
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from tfmcert.errors import AssumptionError
 from tfmcert.geometry.manifold import Array
 from tfmcert.verdict import Verdict
 
+FITS_PER_ROUND, ROUNDS_KEPT_BACK = 5, 3
+"""A round is one contrast of each test. Fixed-weight ones are fitted only as needed, so copies get the rest."""
 PROBE_FITS, LINEAR_FITS = 2, 2
 LEAST_CONFIRMATION = PROBE_FITS + CORNERS * MIN_COPIES
 TOO_LARGE_TO_DISMISS = 0.1
@@ -56,7 +58,7 @@ class Search:
         self.draw = np.zeros(0) if fit.is_classifier else self.stream.normal(len(y))
         self.joint, self.diameters = [fingerprint_contrast(y)], []
         codes = np.unique(y, return_inverse=True)[1]
-        for _ in range(ceil(budget / 5) - 3):
+        for _ in range(ceil(budget / FITS_PER_ROUND) - ROUNDS_KEPT_BACK):
             self.joint.append(designs.block_permutation(y, codes, self.stream))
             if not fit.is_classifier:
                 self.diameters.append(designs.two_diameters(y, self.joint[-1].labels[0], self.stream))
@@ -157,7 +159,8 @@ class Search:
                 witness = self._witness(finding.contrast, query, column)
                 return verdict, reason + caveat, level, witness
         largest = max(finding.size for finding in findings.values())
-        level = max(drift, 2 * largest, *(float(finding.evidence.floor.min()) for finding in findings.values()))
+        floors = (float(finding.evidence.floor.min()) for finding in findings.values())
+        level = max(drift, 2 * largest, *filter(isfinite, floors))
         for finding in findings.values():
             cause, size = finding.evidence.cause, finding.size / self.scale
             is_large = finding.size > max(TOO_LARGE_TO_DISMISS * self.scale, finding.least_floor)
