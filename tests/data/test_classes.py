@@ -55,6 +55,12 @@ def test_many_classes_are_accepted_and_a_context_of_one_is_not():
         draw_context(table(["a"] * 999 + ["b"]), 5, 1)
 
 
+@pytest.mark.parametrize("other", ["Low", "low.", "low "])
+def test_two_spellings_of_a_class_are_reported(other):
+    with pytest.warns(tfmcert.TfmcertWarning, match="read as two classes"):
+        assert len(table(["low", "high", other]).classes) == 3
+
+
 def test_regression_points_to_classification():
     with pytest.raises(tfmcert.InputError, match="--task classification"):
         load_table("iris")

@@ -26,13 +26,14 @@ UNGUESSED_DATES = {
 def parse_cells(cells: pd.DataFrame, name: str, separator: str) -> pd.DataFrame:
     """`cells` holds stripped text, indexed by line number."""
     columns = [column.mask(column.str.lower().isin(MISSING)) for _, column in cells.items()]
-    numeric = {index: digits for index, column in enumerate(columns) if (digits := _digits(column, name)) is not None}
+    read = [_digits(column, name) for column in columns]
+    numeric = {index: digits for index, digits in enumerate(read) if digits is not None and digits.dtype != "category"}
     decimal = _decimal_mark(pd.concat(numeric.values()).dropna(), name, separator) if numeric else "."
     for index, column in enumerate(columns):
         if index in numeric:
             columns[index] = numeric[index].str.replace(GROUPING[decimal], "").str.replace(",", ".").astype(float)
         else:
-            columns[index] = _dates_or_text(column, name)
+            columns[index] = dates_or_text(column, name) if read[index] is None else read[index]
     return pd.concat(columns, axis=1).reset_index(drop=True)
 
 
@@ -43,7 +44,7 @@ def _is_number(text: pd.Series, decimal: str) -> pd.Series:
 
 
 def _digits(column: pd.Series, name: str) -> pd.Series | None:
-    """The column without decoration if it holds numbers, and None if it holds text."""
+    """The column without decoration if it holds numbers, as categories if only some are, and None if none is."""
     digits = column.str.replace(DECORATION, "", regex=True).str.replace("\u2212", "-")
     digits = digits.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
     present = digits.dropna()
@@ -58,6 +59,7 @@ def _digits(column: pd.Series, name: str) -> pd.Series | None:
         raise InputError(f"{mixed}; correct it, or leave it empty if it is missing")
     if numbers.any():
         warnings.warn(f"{mixed}, so it is read as categories", TfmcertWarning, stacklevel=2)
+        return column.astype("category")
     return None
 
 
@@ -79,7 +81,7 @@ def _decimal_mark(numbers: pd.Series, name: str, separator: str) -> str:
     return "." if with_point.all() else ","
 
 
-def _dates_or_text(column: pd.Series, name: str) -> pd.Series:
+def dates_or_text(column: pd.Series, name: str) -> pd.Series:
     text = column.str.removesuffix(" UTC")
     first = text.dropna().iloc[0]
     with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from tfmcert.data.frames import from_any_make, in_plain_dtypes
 from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.geometry.manifold import Array
 
@@ -24,6 +26,7 @@ def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
 
     Only the context decides the encoding, so one query cannot change another's prediction.
     """
+    X, X_query = from_any_make(X, "X"), from_any_make(X_query, "X_query")
     context, queries = _as_frame(X, "X"), _as_frame(X_query, "X_query")
     if context.shape[1] != queries.shape[1]:
         raise InputError(f"X has {context.shape[1]} features and X_query has {queries.shape[1]}")
@@ -32,8 +35,8 @@ def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
         and isinstance(X_query, pd.DataFrame)
         and not context.columns.equals(queries.columns)
     ):
-        if set(context.columns) != set(queries.columns):
-            raise InputError("X and X_query must have the same column names")
+        if set(context.columns) != set(queries.columns) or context.columns.has_duplicates:
+            raise InputError("X and X_query must have the same column names, and in the same order if any repeats")
         queries = queries[context.columns]
     columns = [_encode(context.iloc[:, index], queries.iloc[:, index]) for index in range(context.shape[1])]
     encoded = np.stack(columns, axis=1)
@@ -58,7 +61,18 @@ def _as_frame(values: Any, name: str) -> pd.DataFrame:
     if np.ndim(values) != 2 or 0 in np.shape(values):
         raise InputError(f"{name} must have shape (rows, features), not {np.shape(values)}")
     check_width(name, np.shape(values)[1])
-    return pd.DataFrame(values).infer_objects()
+    return in_plain_dtypes(pd.DataFrame(values.toarray() if sparse.issparse(values) else values))
+
+
+def with_declared_categories(features: pd.DataFrame) -> pd.DataFrame:
+    """Warn once for a whole table of text that looks like quantities, and mark it so that no context warns again."""
+    declared = features.copy(deep=False)
+    for index, (name, column) in enumerate(features.items()):
+        if pd.api.types.infer_dtype(column) == "string":
+            if pd.to_numeric(column, errors="coerce").count() < column.count():
+                _warn_if_meant_as_numbers(name, sorted(column.dropna().unique()))
+            declared.isetitem(index, column.astype("category"))
+    return declared
 
 
 def _encode(context: pd.Series, queries: pd.Series) -> Array:
@@ -73,8 +87,11 @@ def _encode(context: pd.Series, queries: pd.Series) -> Array:
         numbers = pd.to_numeric(both)
     except (TypeError, ValueError):
         ranks = {text: rank for rank, text in enumerate(sorted(set(map(str, context.dropna()))))}
-        _warn_if_meant_as_numbers(context.name, list(ranks))
+        if not isinstance(context.dtype, pd.CategoricalDtype):
+            _warn_if_meant_as_numbers(context.name, list(ranks))
         numbers = both.astype(object).map(lambda value: ranks.get(str(value), np.nan))
+    if pd.api.types.is_complex_dtype(numbers):
+        raise InputError(f"column {context.name!r} holds complex numbers; split it into two columns")
     encoded: Array = numbers.to_numpy(dtype=np.float64, na_value=np.nan)
     return encoded
 

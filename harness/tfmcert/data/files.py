@@ -1,4 +1,4 @@
-"""The user's CSV, TSV, Excel or Parquet file."""
+"""The user's CSV, TSV, ARFF, Excel or Parquet file."""
 
 import gzip
 import zipfile
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from tfmcert.data.arff_files import ATTRIBUTE, is_arff, parse_arff
 from tfmcert.data.cells import parse_cells
 from tfmcert.data.features import check_width
 from tfmcert.data.layout import below_header, refuse_sums
@@ -25,7 +26,13 @@ def read_file(path: Path) -> pd.DataFrame:
         _check_size(path, path.stat().st_size)
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path)
-        cells, separator = (_read_workbook(path), "") if suffix in (".xlsx", ".xlsm") else _read_delimited(path)
+        if suffix in (".xlsx", ".xlsm"):
+            cells, separator = _read_workbook(path), ""
+        elif is_arff(text := _read_text(path)) or path.name.lower().endswith((".arff", ".arff.gz")):
+            _check_shape(path, text.count("\n"), len(ATTRIBUTE.findall(text)))
+            return parse_arff(text, path.name)
+        else:
+            cells, separator = _split_cells(path, text)
     except InputError:
         raise
     except UnicodeDecodeError as error:
@@ -69,14 +76,18 @@ def _read_workbook(path: Path) -> pd.DataFrame:
     return next(iter(tables.values()), pd.DataFrame(dtype=str))
 
 
-def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
-    import clevercsv
-
+def _read_text(path: Path) -> str:
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
         text = stream.read(MAX_BYTES + 1)
     _check_size(path, len(text))
     if "\0" in text:
         raise InputError(f"{path.name} holds NUL characters, so it is not plain text; save it as CSV UTF-8")
+    return text
+
+
+def _split_cells(path: Path, text: str) -> tuple[pd.DataFrame, str]:
+    import clevercsv
+
     sample = [line for line in text.split("\n", SAMPLE_LINES)[:SAMPLE_LINES] if line.strip()]
     if not sample:
         raise InputError(f"{path.name} is empty")

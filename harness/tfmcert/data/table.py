@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tfmcert.data.features import with_declared_categories
+from tfmcert.data.frames import in_plain_dtypes
 from tfmcert.errors import InputError, TfmcertWarning, unknown
 from tfmcert.geometry.manifold import Array
 
@@ -33,11 +35,13 @@ def split_target(name: str, frame: pd.DataFrame, target: str | None, *, classes:
         raise InputError(f"{name} has only {frame.shape[1]} column; it needs a target and at least one feature")
     if frame.empty:
         raise InputError(f"{name} has no rows")
+    frame = in_plain_dtypes(frame)
     columns = [str(column) for column in frame.columns]
     index = len(columns) - 1 if target is None else _find(target, columns)
     column, where = frame.iloc[:, index], f"the target {columns[index]!r} of {name}"
     labels, names = _classes(column, where) if classes else (_quantities(column, where), None)
-    return Table(name, columns[index], frame.iloc[:, np.arange(len(columns)) != index], labels, names)
+    features = with_declared_categories(frame.iloc[:, np.arange(len(columns)) != index])
+    return Table(name, columns[index], features, labels, names)
 
 
 def _quantities(column: pd.Series, where: str) -> Array:
@@ -83,7 +87,21 @@ def _classes(column: pd.Series, where: str) -> tuple[Array, NDArray[Any]]:
             f"{where} has {len(names):,} different values in {len(codes):,} rows, so it is continuous or an id and "
             "not classes; choose another column with --target, or use a regressor and --task regression"
         )
+    _warn_of_respelled(names, where)
     return codes.astype(np.float64), names
+
+
+def _warn_of_respelled(names: NDArray[Any], where: str) -> None:
+    spellings: dict[str, str] = {}
+    for name in map(str, names):
+        if (other := spellings.setdefault(name.casefold().strip().rstrip("."), name)) != name:
+            warnings.warn(
+                f"{where} holds both {other!r:.60} and {name!r:.60}, which are read as two classes; "
+                "spell them alike if they are one",
+                TfmcertWarning,
+                stacklevel=4,
+            )
+            return
 
 
 def _refuse_missing(bad: NDArray[np.bool_], where: str) -> None:
