@@ -23,6 +23,8 @@ FAR, NEAR = 2.0**-6, 2.0**-14
 """A replay moves each label by this many deviations. The first outgrows rounding; the second crosses few kinks."""
 REPLAYS = 8
 """Noise from a single rounded number repeats itself by chance about one time in five."""
+DRAWS = 100
+"""A move that crosses a pinned extreme is drawn again, up to this many times."""
 RELATED = 0.5
 """Evidence that changes by less has not been drawn anew."""
 
@@ -156,7 +158,10 @@ def _moved(subject: Audited, step: float, generator: np.random.Generator) -> Arr
     audit, (lowest, highest) = subject.audit, subject.free.bounds
     y, reach = audit.labels, step * audit.spread
     inward = 1.0 * (y < lowest + 4 * reach) - (y > highest - 4 * reach)
-    noise = generator.normal(size=len(y))
-    moved = y - y.mean() + reach * audit.space.project(np.where(inward, inward * (1 + abs(noise)), noise))
-    on_sphere: Array = y.mean() + moved * audit.spread / moved.std()
-    return on_sphere
+    for _ in range(DRAWS):
+        noise = generator.normal(size=len(y))
+        moved = y - y.mean() + reach * audit.space.project(np.where(inward, inward * (1 + abs(noise)), noise))
+        labels: Array = y.mean() + moved * audit.spread / moved.std()
+        if lowest < labels.min() and labels.max() < highest:
+            break
+    return labels
