@@ -30,6 +30,8 @@ class BuiltInAdapter(Adapter):
     dtype_options: tuple[str, ...] = ()
     member_settings: Config = MappingProxyType({})
     """What makes an estimator one differentiable member, whatever the options say."""
+    ensemble_only: tuple[str, ...] = ()
+    """Options that the member goes without, since its network would no longer get all the labels in one call."""
 
     def __init__(self) -> None:
         self._choose("regression")
@@ -122,7 +124,8 @@ class BuiltInAdapter(Adapter):
 
     @property
     def member_options(self) -> dict[str, Any]:
-        return self.options | dict(self.member_settings)
+        kept = {name: value for name, value in self.options.items() if name not in self.ensemble_only}
+        return kept | dict(self.member_settings)
 
 
 def merged(options: Config, more: Config) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class Model:
         """The options that the differentiated member ignores."""
         if not (adapter := self._built_in):
             return []
-        return [name for name, value in adapter.options.items() if adapter.member_options[name] != value]
+        return [name for name, value in adapter.options.items() if (name, value) not in adapter.member_options.items()]
 
     def adjustments_of(self, *, default: bool) -> Mapping[str, str]:
         """What tfmcert changes, in the default ensemble or else in the member, from the package's own behaviour."""

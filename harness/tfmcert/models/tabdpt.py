@@ -78,9 +78,8 @@ class TabDPT(BuiltInAdapter):
     scale_epsilon = 1e-6
     class_prefix = "TabDPT"
     reserved = ("model_weight_path", "device", "X", "output_type")
-    member_settings = MappingProxyType(
-        dict(use_flash=False, compile=False, n_ensembles=1, context_size=None, batch_size=None)
-    )
+    member_settings = MappingProxyType(dict(use_flash=False, compile=False, n_ensembles=1))
+    ensemble_only = ("context_size", "batch_size")
 
     def __init__(self, version: str) -> None:
         self.version = version

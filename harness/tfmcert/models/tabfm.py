@@ -67,7 +67,8 @@ class TabFM(BuiltInAdapter):
     class_prefix = "TabFM"
     reserved = ("model",)
     dtype_options = ("dtype",)
-    member_settings = MappingProxyType(dict(dtype=torch.float32, n_estimators=1, max_num_rows=None, enable_nnls=False))
+    member_settings = MappingProxyType(dict(dtype=torch.float32, n_estimators=1))
+    ensemble_only = ("max_num_rows", "enable_nnls")
 
     def make_architecture(self) -> Architecture:
         return TabFMArchitecture(self.task)

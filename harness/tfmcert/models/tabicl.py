@@ -63,9 +63,8 @@ class TabICL(BuiltInAdapter):
     label_dtype = np.float32
     class_prefix = "TabICL"
     reserved = ("model_path", "checkpoint_version", "allow_auto_download", "device")
-    member_settings = MappingProxyType(
-        dict(n_estimators=1, use_amp=False, use_fa3=False, offload_mode=False, kv_cache=False)
-    )
+    member_settings = MappingProxyType(dict(n_estimators=1, use_amp=False, use_fa3=False, offload_mode=False))
+    ensemble_only = ("kv_cache",)
 
     def make_architecture(self) -> Architecture:
         return TabICLArchitecture(self.task)

@@ -30,6 +30,7 @@ class TabPFN(BuiltInAdapter):
     class_prefix = "TabPFN"
     reserved = ("model_path", "device")
     dtype_options = ("inference_precision",)
+    ensemble_only = ("tuning_config",)
     member_settings = MappingProxyType(
         dict(
             n_estimators=1,
