@@ -57,6 +57,12 @@ def test_a_disk_that_fills_at_any_write(cli, ridge, passing, monkeypatch, writes
     assert not list(passing.rglob("*.partial"))
 
 
+def test_a_run_that_is_terminated_while_it_writes(cli, ridge, passing, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert (cli("run", ridge(), "--out", passing).code, cli("gate", passing).code) == (130, 1)
+    assert not list(passing.rglob("*.partial"))
+
+
 def test_what_a_killed_run_half_wrote_is_cleared_away(cli, ridge, passing):
     (litter := passing / "records" / ".a.json.1.partial").write_text("{")
     cli("run", ridge(), "--out", passing)

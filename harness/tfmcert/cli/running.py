@@ -1,7 +1,10 @@
 """How commands call the pipeline, the runner and the gate: with a progress bar, and standard output kept clean."""
 
+import signal
 import sys
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -38,11 +41,20 @@ def execute(
 
     executor, budget = _executor(workers, scheduler), memory_bytes(memory)
     try:
-        with progress_bar(title) as progress, redirect_stdout(sys.stderr):
+        with _terminating_as_interrupt(), progress_bar(title) as progress, redirect_stdout(sys.stderr):
             return runner.run(settings, out, executor, memory=budget, progress=progress, say=note)
     except KeyboardInterrupt:
         note(f"interrupted; {out} keeps the finished contexts, and the same command resumes")
         raise
+
+
+@contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """A CI system cancels a job with SIGTERM, which would leave a half-written file and workers behind."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "Executor":

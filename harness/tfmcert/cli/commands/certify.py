@@ -34,6 +34,7 @@ def certify(
     attention: Annotated[bool, typer.Option("--attention", help="Also block the attention scores (exact).")] = False,
     sources: Annotated[bool, typer.Option("--sources", help="Split the interaction by layer (exact).")] = False,
     first_order: Annotated[bool, typer.Option("--first-order", help="Add the permutation statistics.")] = False,
+    computation: Annotated[bool, typer.Option("--computation", help="Describe the joint residual (exact).")] = False,
     bumps: Annotated[bool, typer.Option("--bumps", help="Add the paper's bump test (black-box).")] = False,
     engine: Annotated[str, o.declared("engine")] = o.DEFAULT.engine,
     products: Annotated[int, o.declared("products")] = o.DEFAULT.products,
@@ -50,6 +51,7 @@ def certify(
     if method.lower() == "none":
         raise InputError("a verdict needs the method exact, sketch or black-box")
     extras = {"attention": attention, "sources": sources, "first-order": first_order, "bumps": bumps}
+    extras["computation"] = computation
     options = o.typed(context, *(Options.model_fields.keys() & context.params.keys() - {"weights"}))
     options["measurements"] = [name for name, asked in extras.items() if asked]
     if (task or "").lower() == "classification":
