@@ -1,4 +1,4 @@
-from math import inf, isnan, nan
+from math import exp, inf, isnan, nan
 
 import pytest
 from scipy import stats
@@ -53,8 +53,9 @@ def test_pooled_freedom_is_welchs():
 
 
 def test_a_share_interval_is_students_and_stays_a_share():
-    assert share_interval(0.5, 0.1, 3) == pytest.approx(stats.t.interval(0.95, 3, 0.5, 0.1))
-    assert share_interval(0.5, 0.1) == pytest.approx(stats.t.interval(0.95, 15, 0.5, 0.1))
+    assert share_interval(0.5, 1e-4, 3) == pytest.approx(stats.t.interval(0.95, 3, 0.5, 1e-4), abs=1e-6)
+    assert share_interval(0.5, 1e-4) == pytest.approx(stats.t.interval(0.95, 15, 0.5, 1e-4), abs=1e-6)
+    assert share_interval(0.01, 0.001)[1] == pytest.approx(0.01 * exp(stats.t.ppf(0.975, 15) / 10), rel=2e-3)
     assert share_interval(0.5, 1.0) == (0, 1)
     assert all(map(isnan, share_interval(nan, 0.1)))
 

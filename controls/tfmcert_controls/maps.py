@@ -17,7 +17,7 @@ def standardized(values: torch.Tensor, ddof: int = 0) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Ripple:
-    """offset + sin(direction . y + phase): a smooth multiplier that depends on every label."""
+    """It computes offset + sin(direction . y + phase), a smooth multiplier that depends on every label."""
 
     offset: torch.Tensor
     direction: torch.Tensor
@@ -35,7 +35,7 @@ class Ripple:
 
 @dataclass(frozen=True)
 class Extension:
-    """strength * (p(y) sum(y) + q(y) (|y|^2 - r^2)), which is zero on the manifold.
+    """It computes strength * (p(y) sum(y) + q(y) (|y|^2 - r^2)), which is zero on the manifold.
 
     By Hadamard's lemma, every smooth function that vanishes there has this form for some p and q.
     """
@@ -66,7 +66,7 @@ class Extension:
 
 @dataclass(frozen=True)
 class Control:
-    """scale * (a . y + sum_k h_k sin(f_k y_k + c_k) + tanh(y)' C tanh(y) / 2 + extension), as one scalar.
+    """It is the scalar scale * (a . y + sum_k h_k sin(f_k y_k + c_k) + tanh(y)' C tanh(y) / 2 + extension).
 
     It computes in the precision of the labels it is called with. `gradient` and `hessian` are closed forms
     in float64 that use no autograd.
@@ -97,7 +97,7 @@ class Control:
         return self.scale * value
 
     def extended(self, strength: float, seed: int = 0) -> "Control":
-        """The same map on the manifold, and another one off it."""
+        """Return the same map on the manifold, and another one off it."""
         return replace(self, extension=Extension.draw(self.labels, strength, seed))
 
     def gradient(self) -> torch.Tensor:
@@ -116,17 +116,17 @@ class Control:
 
 
 def affine(labels: torch.Tensor, seed: int = 0) -> Control:
-    """Fixed weights: A_T and X_sep are both zero."""
+    """The weights are fixed, so A_T and X_sep are both zero."""
     return _control("affine", labels, seed)
 
 
 def separable(labels: torch.Tensor, seed: int = 0) -> Control:
-    """One label at a time: only X_sep is zero."""
+    """It takes one label at a time, so only X_sep is zero."""
     return _control("separable", labels, seed)
 
 
 def coupled(labels: torch.Tensor, seed: int = 0) -> Control:
-    """Every pair of labels interacts: neither is zero."""
+    """Every pair of labels interacts, so neither certificate is zero."""
     return _control("coupled", labels, seed)
 
 

@@ -39,7 +39,7 @@ def labels(
     shapes: Sequence[str] = LABEL_SHAPES,
     dtypes: Sequence[torch.dtype] = FLOAT_WIDTHS,
 ) -> torch.Tensor:
-    """Standardized labels, by the population or the sample deviation."""
+    """Draw standardized labels, by the population or the sample deviation."""
     n = draw(st.integers(min_size, max_size))
     generator = torch.Generator().manual_seed(draw(_seeds))
     values = torch.randn(n, generator=generator, dtype=torch.float64)
@@ -65,7 +65,7 @@ def labels(
 
 
 def extensions(y: torch.Tensor, max_strength: float = 100.0) -> st.SearchStrategy[Extension]:
-    """Terms that vanish on the manifold through `y`, up to `max_strength` times the map's own size."""
+    """Draw terms that vanish on the manifold through `y`, up to `max_strength` times the map's own size."""
     strengths = st.floats(-4, 0).map(lambda exponent: max_strength * 10.0**exponent)
     return st.builds(Extension.draw, st.just(y), strengths, _seeds)
 
@@ -77,7 +77,7 @@ def controls(
     at: st.SearchStrategy[torch.Tensor] | None = None,
     max_strength: float = 100.0,
 ) -> Control:
-    """Maps of one kind, or of any, with outputs from 1e-6 to 1e6, at labels drawn from `at`."""
+    """Draw maps of one kind, or of any, with outputs from 1e-6 to 1e6, at labels drawn from `at`."""
     builders: dict[Kind, Callable[..., Control]] = {"affine": affine, "separable": separable, "coupled": coupled}
     y = draw(labels() if at is None else at)
     build = builders[kind] if kind else draw(st.sampled_from(list(builders.values())))

@@ -29,13 +29,18 @@ class Source:
 
 
 def share_interval(share: float, error: float, freedom: float = FORMAT_1_FREEDOM) -> tuple[float, float]:
-    """Return Student's 95% interval for a standard error with `freedom` degrees of freedom, cut to [0, 1]."""
+    """Return Student's 95% interval for a standard error with `freedom` degrees of freedom, cut to [0, 1].
+
+    A share and its complement are sums of squares, and a low estimate of one comes with a low error. So each end
+    gains the second-order term of the logarithm's interval: s exp(r / s) = s + r + r^2 / 2s + ...
+    """
     if isnan(share) or not error:
         return share, share
     from scipy.special import stdtrit  # here, because the pytest plugin loads this module in every test run
 
     reach = float(stdtrit(freedom, 0.975)) * error
-    return max(0.0, share - reach), min(1.0, share + reach)
+    down, up = (reach + reach**2 / (2 * max(part, reach)) for part in (1 - share, share))
+    return max(0.0, share - down), min(1.0, share + up)
 
 
 def pooled(errors: Sequence[float], freedoms: Sequence[float]) -> tuple[float, float]:

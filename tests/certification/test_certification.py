@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import tfmcert
 from tfmcert.certification.fingerprint import fingerprint
+from tfmcert.certification.pictures import pictures
 from tfmcert.certification.validation import STEPS, _plateau, validate
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert_controls import affine, coupled, separable, standardized
@@ -220,3 +221,21 @@ def test_a_fingerprint_ignores_the_extension_and_the_route(y):
     for name, rows in vars(plain).items():
         np.testing.assert_allclose(getattr(extended, name), rows, rtol=1e-5)
         assert not np.allclose(getattr(fingerprint(coupled(y, seed=1), y), name), rows, rtol=0.1)
+
+
+def test_a_sketch_spends_more_where_the_share_is_less_certain():
+    y = standardized(torch.randn(64, generator=torch.Generator().manual_seed(0)))
+    one, many = (lambda v, count=count: torch.stack([coupled(y, s)(v) for s in range(count)]) for count in (1, 4))
+    assert tfmcert.certify(separable(y), y, "sketch").products == 16
+    assert tfmcert.certify(separable(y), y, "sketch", stop_above=math.inf).products == 32
+    loose, pooled = (tfmcert.certify(g, y, "sketch", products=48) for g in (one, many))
+    assert loose.products == 48
+    assert 4 * 24 <= pooled.products < 4 * 48
+    assert pooled.x_sep_share_freedom > max(query.x_sep_share_freedom for query in pooled.queries)
+
+
+def test_pictures_put_rows_that_interact_alike_side_by_side():
+    generator = np.random.default_rng(0)
+    sides = generator.permutation(np.repeat([-1.0, 1.0], 12))
+    residual = pictures(np.outer(sides, sides), generator.normal(size=24))[-1]
+    assert np.count_nonzero(np.diff(np.sign(np.delete(residual.cells[0], 0)))) == 1

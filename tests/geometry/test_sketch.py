@@ -9,6 +9,7 @@ from tfmcert.geometry.manifold import TangentSpace
 from tfmcert.geometry.probes import rademacher
 from tfmcert.geometry.seen import Seen
 from tfmcert.geometry.sketch import MIN_PRODUCTS, sketch
+from tfmcert.verdict import share_interval
 from tfmcert_controls import coupled, separable, standardized
 
 
@@ -87,14 +88,28 @@ def test_the_estimates_are_unbiased_and_their_errors_are_their_spread():
     assert stated == pytest.approx((squares[:, 1:] / squares[:, :2]).std(0), rel=0.35)
 
 
-def test_the_sketch_is_unbiased_and_its_interval_covers():
-    y = standardized(torch.randn(128, generator=torch.Generator().manual_seed(1)))
+@pytest.mark.parametrize("budget", [MIN_PRODUCTS, 32])
+def test_the_sketch_is_unbiased_and_its_interval_covers(budget):
+    y = standardized(torch.randn(64, generator=torch.Generator().manual_seed(1)))
     H, corrections = coupled(y).hessian().numpy(), Corrections(y)
-    estimates = [sketch(corrections, H.__matmul__, 32, np.random.default_rng(seed)).estimate for seed in range(100)]
-    errors = np.array([(e.x_sep / e.a_t) ** 2 for e in estimates]) - tfmcert.certificates(H, y).x_sep_share
-    assert abs(errors.mean()) < 4 * errors.std() / 10
-    assert np.mean(np.abs(errors) <= [2.131 * e.x_sep_share_error for e in estimates]) >= 0.85
+    estimates = [sketch(corrections, H.__matmul__, budget, np.random.default_rng(s)).estimate for s in range(150)]
+    share = tfmcert.certificates(H, y).x_sep_share
+    errors = np.array([(e.x_sep / e.a_t) ** 2 for e in estimates]) - share
+    assert abs(errors.mean()) < 4 * errors.std() / 150**0.5
+    low, high = np.transpose(
+        [share_interval((e.x_sep / e.a_t) ** 2, e.x_sep_share_error, e.freedom) for e in estimates]
+    )
+    assert np.mean((low <= share) & (share <= high)) >= 0.9
     assert np.median([e.x_sep_share_error for e in estimates]) < 2 * errors.std()
+
+
+def test_a_finished_sketch_is_refined_by_halving_what_is_left():
+    y = standardized(torch.randn(64, generator=torch.Generator().manual_seed(1)))
+    H = coupled(y).hessian().numpy()
+    first = sketched(H, y)[0]
+    second = sketch(Corrections(y), H.__matmul__, 32, np.random.default_rng(1), start=first)
+    assert (second.products, second.seen.directions.shape[1], second.estimate.freedom) == (32, 32, 7)
+    assert first.seen.x_sep_lower < second.seen.x_sep_lower <= tfmcert.certificates(H, y).x_sep
 
 
 @pytest.mark.parametrize("spare", [0, 10])

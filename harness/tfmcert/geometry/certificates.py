@@ -11,29 +11,29 @@ from tfmcert.geometry.diagonal_fit import DiagonalFit
 from tfmcert.geometry.manifold import Array, TangentSpace, as_array
 
 ROUNDING = 512 * float(np.finfo(np.float64).eps)
-"""Bound on this module's own error, relative to the Frobenius norm of the Hessian."""
+"""It bounds this module's own error, relative to the Frobenius norm of the Hessian."""
 
 
 @dataclass(frozen=True)
 class Certificates:
-    """Floats for one Hessian; arrays with one entry per query for a stack of them."""
+    """The fields are floats for one Hessian, and arrays with one entry per query for a stack of them."""
 
     tangent_norm: Any
-    """|P H P|, the curvature along the manifold before any correction."""
+    """This is |P H P|, the curvature along the manifold before any correction."""
     a_t: Any
-    """|T|. Zero for every fixed-weight map."""
+    """This is |T|, which is zero for every fixed-weight map."""
     x_sep: Any
-    """|T - P_S T|. Zero for every map that transforms one label at a time."""
+    """This is |T - P_S T|, which is zero for every map that transforms one label at a time."""
     a_t_share: Any
     x_sep_share: Any
     a_t_over_gradient: Any = None
-    """A_T / |P a|, when the gradient a is given."""
+    """This is A_T / |P a|, when the gradient a is given."""
     x_sep_over_gradient: Any = None
 
 
 @dataclass(frozen=True)
 class Curvature:
-    """One Hessian after each correction."""
+    """It holds one Hessian after each correction."""
 
     tangent: Array
     corrected: Array
@@ -41,14 +41,14 @@ class Curvature:
 
 
 class Corrections:
-    """The three corrections at one label vector. Build it once for all of a context's queries."""
+    """It applies the three corrections at one label vector. Build it once for all of a context's queries."""
 
     def __init__(self, labels: Any) -> None:
         self.space = TangentSpace(labels)
 
     @cached_property
     def separable(self) -> DiagonalFit:
-        """The span of P D P. It contains P, so it needs no separate removal of the trace."""
+        """This is the projection P_S onto the span of P D P. That contains P, so it removes the trace too."""
         return DiagonalFit(
             image=lambda diagonal: self.space.restrict(np.diag(diagonal)),
             adjoint=np.diag,
@@ -61,7 +61,7 @@ class Corrections:
         return Curvature(tangent, corrected, self.separable.residual(corrected))
 
     def norms(self, hessian: Array) -> tuple[float, float, float]:
-        """|P H P|, A_T and X_sep."""
+        """Return |P H P|, A_T and X_sep."""
         scale = float(np.abs(hessian).max()) or 1.0  # squares of very large or small entries would overflow
         curvature = self.apply(hessian / scale)
         return (
@@ -72,23 +72,23 @@ class Corrections:
 
 
 def norm(values: Array) -> float:
-    """The Euclidean or Frobenius norm, safe from overflow."""
+    """Return the Euclidean or Frobenius norm, safe from overflow."""
     scale = float(np.abs(values).max(initial=0.0)) or 1.0
     return float(np.linalg.norm(values / scale)) * scale
 
 
 def share(part: float, whole: float, floor: float) -> float:
-    """part^2 / whole^2; zero when the part is within `floor` of zero, where it would be noise over noise."""
+    """Return part^2 / whole^2, or zero when the part is under `floor`, where it would be noise over noise."""
     return min(1.0, (part / whole) ** 2) if part > floor and whole > 0 else 0.0
 
 
 def ratio(value: float, scale: float) -> float:
-    """value / scale, set to zero when the denominator vanishes, as the shares are."""
+    """Return value / scale, or zero when the denominator vanishes, as the shares do."""
     return value / scale if scale > 0 else 0.0
 
 
 def certificates(H: Any, y: Any, gradient: Any = None) -> Certificates:
-    """The certificates of the Hessian `H` at the labels `y`, computed in float64.
+    """Return the certificates of the Hessian `H` at the labels `y`, computed in float64.
 
     `H` is (n, n) or (queries, n, n), NumPy or torch, and `gradient` is (n,) or (queries, n) to match.
 
@@ -118,6 +118,6 @@ def certificates(H: Any, y: Any, gradient: Any = None) -> Certificates:
 
 
 def _storage_precision(values: Any) -> float:
-    """A few roundings in the format that the Hessian arrived in."""
+    """Return a few roundings in the format that the Hessian arrived in."""
     name = str(getattr(values, "dtype", "")).removeprefix("torch.")
     return 4 * {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}.get(name, 0.0)

@@ -12,11 +12,11 @@ from tfmcert.geometry.manifold import Array, TangentSpace
 @dataclass(frozen=True)
 class FirstOrder:
     delta_perm: float
-    """The naive relative change of the gradient (Eq. 7). It falls into the standardization trap."""
+    """This is the naive relative change of the gradient (Eq. 7). It falls into the standardization trap."""
     delta_perm_perp: float
-    """The same with both points' normal directions projected out. Zero for fixed weights."""
+    """This is the same with both points' normal directions projected out. It is zero for fixed weights."""
     ls: float
-    """How far one weight vector is from fitting every tangent gradient. Zero for fixed weights."""
+    """It says how far one weight vector is from fitting every tangent gradient, and is zero for fixed weights."""
 
 
 def first_order(labels: Array, gradients: Array) -> FirstOrder:

@@ -15,7 +15,7 @@ MIN_JOINT_LABELS = 6
 
 
 def as_array(values: Any, name: str) -> Array:
-    """A finite float64 array from a NumPy array, a torch tensor or a list."""
+    """Make a finite float64 array from a NumPy array, a torch tensor or a list."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().double()
     try:
@@ -28,7 +28,7 @@ def as_array(values: Any, name: str) -> Array:
 
 
 def standardize(labels: Any) -> Array:
-    """Z-scores with the population deviation, accurate whatever the labels' offset and units."""
+    """Return z-scores with the population deviation, accurate whatever the labels' offset and units."""
     y = as_array(labels, "labels")
     if y.ndim != 1 or len(y) < MIN_LABELS:
         raise InputError(f"the labels must be a vector of at least {MIN_LABELS} values, not of shape {y.shape}")
@@ -40,7 +40,7 @@ def standardize(labels: Any) -> Array:
 
 
 class TangentSpace:
-    """The label changes that keep the mean and, to first order, the norm. The labels are re-centred."""
+    """It holds the label changes that keep the mean and, to first order, the norm. The labels are re-centred."""
 
     def __init__(self, labels: Any) -> None:
         y = standardize(labels)
@@ -52,14 +52,14 @@ class TangentSpace:
         return np.eye(self.size) - self.normals @ self.normals.T
 
     def project(self, columns: Array) -> Array:
-        """P v, for a vector or for each column of a matrix."""
+        """Return P v, for a vector or for each column of a matrix."""
         return columns - self.normals @ (self.normals.T @ columns)
 
     def restrict(self, operator: Array) -> Array:
-        """P H P."""
+        """Return P H P."""
         return self.project(self.project(operator).T).T
 
     def remove_trace(self, restricted: Array) -> Array:
-        """An operator on the tangent space, less the part that is equal in every direction."""
+        """Subtract from an operator on the tangent space the part that is equal in every direction."""
         isotropic: Array = np.trace(restricted) / self.dimension * self.projector()
         return restricted - isotropic

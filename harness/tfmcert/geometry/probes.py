@@ -12,13 +12,13 @@ from tfmcert.geometry.manifold import Array, TangentSpace
 class ProbeEstimate:
     tangent_norm: float
     a_t: float
-    """Clamped to [0, tangent_norm], which biases it upward when the true value is zero."""
+    """It is clamped to [0, tangent_norm], which biases it upward when the true value is zero."""
     a_t_squared: float
-    """Unbiased, and so sometimes negative."""
+    """It is unbiased, and so sometimes negative."""
 
 
 def rademacher(size: int, count: int, generator: np.random.Generator) -> Array:
-    """`count` columns of independent signs."""
+    """Draw `count` columns of independent signs."""
     return np.where(generator.random((size, count)) < 0.5, -1.0, 1.0)
 
 

@@ -10,17 +10,17 @@ from tfmcert.geometry.manifold import Array
 
 @dataclass(frozen=True)
 class AttentionEffect:
-    """What blocking derivatives through the attention scores removes (appendix C.4), averaged over queries."""
+    """It says what blocking derivatives through the scores removes (appendix C.4), averaged over queries."""
 
     a_t_drop: float
-    """1 - A_T(blocked) / A_T."""
+    """This is 1 - A_T(blocked) / A_T."""
     x_sep_drop: float
     through_scores: float
-    """|P (H - blocked) P| / |P H P|."""
+    """This is |P (H - blocked) P| / |P H P|."""
     past_scores: float
-    """|P blocked P| / |P H P|."""
+    """This is |P blocked P| / |P H P|."""
     cosine: float
-    """Between those two parts."""
+    """It is taken between those two parts."""
 
 
 def attention_effect(corrections: Corrections, hessians: Array, blocked: Array, floors: Array) -> AttentionEffect:
@@ -40,7 +40,7 @@ def attention_effect(corrections: Corrections, hessians: Array, blocked: Array, 
 
 
 def residual_weights(corrections: Corrections, hessians: Array, floors: Array) -> Array:
-    """W such that <W, part> is a part's share of the joint residual R: <R, part> / |R|^2, averaged over queries.
+    """Return W such that <W, part> is a part's share <R, part> / |R|^2 of the joint residual, averaged over queries.
 
     The shares of parts that sum to the Hessians sum to one. Queries with no joint residual are left out.
     """
