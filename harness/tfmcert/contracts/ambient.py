@@ -1,5 +1,6 @@
 """The process's global state: seeded for each contract, and put back afterwards."""
 
+import os
 import random
 import sys
 import warnings
@@ -26,6 +27,7 @@ def isolated() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(_restore_environment, dict(os.environ))
         stack.enter_context(np.errstate(all="warn", under="ignore"))
         stack.enter_context(np.printoptions())
         stack.enter_context(sklearn.config_context())
@@ -41,6 +43,12 @@ def isolated() -> Iterator[None]:
                 stack.callback(_allow_any_algorithm)
         seed_everything(0)
         yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
 
 
 def _allow_any_algorithm() -> None:

@@ -61,7 +61,7 @@ def lists(X: Any, y: Any, Q: Any) -> Data:
 
 @step("objects", "markers")
 def none_for_missing(X: Any, y: Any, Q: Any) -> Data:
-    return np.where(np.isnan(X), None, X), y, np.where(np.isnan(Q), None, Q)  # type: ignore[call-overload]
+    return np.where(np.isnan(X), None, X), y, np.where(np.isnan(Q), None, Q)
 
 
 @step("frames")

@@ -134,7 +134,8 @@ class Judge:
         if contract.variant != Variant() and lacks_option(error):
             return Outcome(contract.name, "skipped", detail=f"this release lacks the option ({summary(error)})")
         # A package may rule out a combination of its options, but what another library raises under them is a crash.
-        rules_out = bool(contract.variant.options) and raiser(error) in self.subject.packages - {"sklearn"}
+        swept = bool(contract.variant.options) and contract.usual is None and isinstance(error, ValueError)
+        rules_out = swept and raiser(error) in self.subject.packages - {"sklearn"}
         if (rules_out or needs - set(self.subject.profile.accepts)) and is_deliberate(error, needs):
             return Outcome(contract.name, "refused", detail=summary(error))
         if kind := self._not_taken(contract):
@@ -167,11 +168,10 @@ class Judge:
         """Three, or two for a classifier that refuses more. Zero for a regressor."""
         if self.subject.task == "regression":
             return 0
+        use = Use(self.subject, Variant(), Variant(), self.subject.reader, self._answers)
         try:
             with isolated():
-                Use(self.subject, Variant(), Variant(), self.subject.reader, self._answers).usual(
-                    *tables.plain(classes=3)
-                )
+                use.usual(*tables.plain(classes=3))
         except Exception as error:
             return 2 if is_deliberate(error, frozenset()) else 3
         return 3

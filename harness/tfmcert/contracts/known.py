@@ -18,7 +18,7 @@ class Known(BaseModel):
 
     contracts: tuple[str, ...] = Field(min_length=1)
     reason: str = Field(min_length=1)
-    at_most: float | None = Field(None, gt=0)
+    at_most: float | None = Field(default=None, gt=0)
     """If given, a larger gap or a crash is another fault, and is not excused."""
     task: Task | None = None
     package: str | None = None

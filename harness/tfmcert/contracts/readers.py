@@ -27,7 +27,9 @@ def with_quantiles(model: Any, Q: Any, quantiles: Callable[..., Any], **call: An
     return np.column_stack([predictions(model, Q, **call), quantiles(model, Q, [0.1, 0.5, 0.9])])
 
 
-def quantiles_by_keyword(model: Any, Q: Any, levels: Sequence[float], keyword: str, **call: Any) -> Any:
+def quantiles_by_keyword(
+    model: Any, Q: Any, levels: Sequence[float], keyword: str, method: str = "predict", **call: Any
+) -> Any:
     """Estimators give either one array for each level or one column."""
-    found = model.predict(Q, **{keyword: list(levels)}, **call)
+    found = getattr(model, method)(Q, **{keyword: list(levels)}, **call)
     return np.column_stack(found) if isinstance(found, list) else np.reshape(found, (len(Q), len(levels)))

@@ -154,9 +154,9 @@ def constructor_defaults(kind: type) -> dict[str, Any]:
     return defaults
 
 
-def predict_parameters(estimator: Any) -> Mapping[str, inspect.Parameter]:
+def predict_parameters(estimator: Any, method: str = "predict") -> Mapping[str, inspect.Parameter]:
     with suppress(TypeError, ValueError):  # A compiled method has no signature.
-        return inspect.signature(estimator.predict).parameters
+        return inspect.signature(getattr(estimator, method)).parameters
     return {}
 
 

@@ -1,6 +1,7 @@
 """No memory: of earlier fits and calls, of other estimators, or of being copied."""
 
 import copy
+import inspect
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -100,8 +101,10 @@ def copied(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 
 def pickled(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """A fitted estimator gives the same answers after a round trip through pickle."""
+    unfitted = use.make()
+    arguments = inspect.signature(type(unfitted)).parameters
     try:
-        pickle.dumps(use.make())
+        pickle.dumps([type(unfitted), *(getattr(unfitted, name, None) for name in arguments)])
     except (pickle.PicklingError, AttributeError) as error:
         raise SkipTest(f"its class or an argument cannot be imported by name ({error})") from error
     model = use.fit(X, y)
@@ -145,7 +148,14 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     for relation in (*reloading, refit_labels, earlier_calls, after_an_error):
         yield Contract(named("memory", relation.__name__.replace("_", "-")), relation, reloads=relation in reloading)
     yield Contract("memory/refit-shape", refit_shape, needs=frozenset({"unusual"}))
-    for table in (tables.nearly_empty, frames.mixed, tables.one_class, tables.constant_labels, tables.named_classes):
+    for table in (
+        tables.nearly_empty,
+        forms.frame,
+        frames.mixed,
+        tables.one_class,
+        tables.constant_labels,
+        tables.named_classes,
+    ):
         yield Contract(named("memory/refit-after", table), refit_after, arguments={"earlier": table})
     yield Contract("memory/pickled/plain", pickled, reader=subject.full_reader, reloads=True)
     yield Contract("memory/pickled/missing", pickled, (tables.missing,))

@@ -68,7 +68,7 @@ def leaves_parameters(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     model.fit(X, y)
     found = use.ask(model, Q)
     changed = [name for name, value in model.get_params().items() if before.get(name, repr(value)) != repr(value)]
-    assert not [name for name in changed if name != "steps"], f"it changes its parameter {', '.join(changed)}"
+    assert not changed, f"it changes its parameter {', '.join(changed)}"
     return found, found
 
 

@@ -49,7 +49,7 @@ def _check(case: Case) -> Values:
     else:
         raise InputError(f"{setting.model} has no estimator to check against the contracts")
     report = searched(suite, suite.report(suite.selected(setting[ONLY]), case.progress), setting[SEARCH])
-    statuses = [outcome.status for outcome in report.contracts]
+    statuses: list[str] = [outcome.status for outcome in report.contracts]
     kept = ("name", "status", "gap", "tolerance", "detail", "crashed", "script")
     return {
         **{f"contracts_{status}": statuses.count(status) for status in COUNTED},

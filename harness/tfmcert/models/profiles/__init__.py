@@ -60,9 +60,10 @@ def _shown(estimator: Any, task: Task) -> Profile:
     """A switch named for a cache is taken for a route, and quantiles are asked for in the usual ways."""
     switches = {name: value for name, value in parameters(estimator).items() if isinstance(value, bool)}
     profile = Profile(routes={name: {name: not value} for name, value in switches.items() if "cache" in name})
-    offered = predict_parameters(estimator)
-    keyword = next((name for name in ("quantiles", "alphas") if name in offered), None)
+    method = "predict_quantiles" if hasattr(estimator, "predict_quantiles") else "predict"
+    offered = predict_parameters(estimator, method)
+    keyword = next((name for name in ("quantiles", "alphas", "levels") if name in offered), None)
     if task == "classification" or keyword is None:
         return profile
-    output = {"output_type": "quantiles"} if "output_type" in offered else {}
-    return replace(profile, quantiles=partial(quantiles_by_keyword, keyword=keyword, **output))
+    output: dict[str, Any] = {"output_type": "quantiles"} if "output_type" in offered else {}
+    return replace(profile, quantiles=partial(quantiles_by_keyword, keyword=keyword, method=method, **output))

@@ -17,6 +17,7 @@ from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.refusals import INPUTS
 from tfmcert.contracts.use import Use
 
+QUANTILES = partial(quantiles_by_keyword, keyword="alphas", output_type="quantiles")
 UNSHUFFLED = dict(norm_methods="none", feat_shuffle_method="none")
 # Fitting the default power transform takes longer than a miniature's prediction, so a preset's contracts alone do it.
 DEFAULT = Variant(as_given=("norm_methods",))
@@ -137,9 +138,7 @@ def profile(task: Task) -> Profile:
         plainest=Variant(dict(n_estimators=1)),
         stable=True,
         many_queries=4200,
-        quantiles=partial(quantiles_by_keyword, keyword="alphas", output_type="quantiles")
-        if task == "regression"
-        else None,
+        quantiles=QUANTILES if task == "regression" else None,
         keep_weights=KeptWeights(),
         contracts=own,
     )

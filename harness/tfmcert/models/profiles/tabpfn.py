@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tfmcert.contracts import frames, tables
+from tfmcert.contracts import tables
 from tfmcert.contracts.contract import Contract, Task, Variant
 from tfmcert.contracts.families.outputs import labels_count
 from tfmcert.contracts.families.queries import alone, reordered
@@ -17,32 +17,20 @@ from tfmcert.contracts.profile import PROMISES, Profile
 from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.refusals import INPUTS
 from tfmcert.models.profiles import tabpfn_outputs as outputs
+from tfmcert.models.profiles.tabpfn_options import (
+    LABEL_TRANSFORMS,
+    WORDS,
+    class_options,
+    common_options,
+    configured,
+    label_options,
+    transformed,
+)
 from tfmcert.models.tabpfn_presets import RELEASED_PRESETS
 
-# One ensemble runs a whole group, a member for each, so that few fits reach every transform.
-TRANSFORMS = {
-    "uniform": ("quantile_uni", "quantile_uni_coarse", "quantile_uni_fine"),
-    "normal": ("quantile_norm", "quantile_norm_coarse", "quantile_norm_fine"),
-    "extrapolating": ("quantile_uni_extrapolate",),
-    "scalers": ("squashing_scaler_default", "squashing_scaler_max10", "robust"),
-    "power": ("power", "safepower", "safepower_box"),
-    "kernel": ("kdi", "kdi_uni"),
-}
-IN_TORCH = ("uniform", "extrapolating", "scalers")
-ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_common_categories_shuffled")
-LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
-WORDS = (tables.missing, tables.discrete, frames.mixed, frames.missing_words)
+QUANTILES = partial(quantiles_by_keyword, keyword="quantiles", output_type="quantiles")
 QUANTIZED = 0.05
 """By default the cache is held in 8 bits."""
-
-
-def configured(members: int = 2, options: dict[str, Any] | None = None, **config: Any) -> dict[str, Any]:
-    return {"n_estimators": members, "inference_config": config, **(options or {})}
-
-
-def transformed(names: tuple[str, ...], **config: Any) -> dict[str, Any]:
-    members = [dict(name=name, categorical_name="numeric") for name in names]
-    return configured(len(names), PREPROCESS_TRANSFORMS=members, **config)
 
 
 def profile(task: Task) -> Profile:
@@ -88,7 +76,7 @@ def profile(task: Task) -> Profile:
         ),
         Contract("routes/member-by-member", outputs.in_chunks, (), dict(setting="max_batched_estimator_rows", value=0)),
     ]
-    options = _options() | {"fingerprint": fingerprint, "subsampled-rows": Variant(subsampled)}
+    options = common_options() | {"fingerprint": fingerprint, "subsampled-rows": Variant(subsampled)}
     # Past 100 rows a column of few values is taken for categories, and past 500 columns each member sees a part.
     sizes = {
         "inferred-categories": Variant(released, table=(tables.discrete, tables.missing), size=dict(rows=110)),
@@ -108,16 +96,10 @@ def profile(task: Task) -> Profile:
             )
             for name in LABEL_TRANSFORMS
         ]
-        options |= _label_options()
+        options |= label_options()
         own += _distributions(released)
     else:
-        options |= {
-            "balanced": dict(balance_probabilities=True),
-            "majority-downsampled": configured(SUBSAMPLE_SAMPLES=32, SAMPLE_SUBSAMPLING_METHOD="majority_downsample"),
-            "subsampled-rare-class": Variant(configured(4, SUBSAMPLE_SAMPLES=12), table=(tables.rare_class,)),
-            "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
-            "many-classes": Variant(size=dict(rows=80, classes=12)),
-        }
+        options |= class_options()
         sizes["ten-classes"] = Variant(size=dict(rows=60, classes=10))
         own += [
             Contract("outputs/logits", outputs.logits, variant=Variant(dict(n_estimators=1, softmax_temperature=0.5)))
@@ -140,70 +122,10 @@ def profile(task: Task) -> Profile:
         plainest=Variant(configured(1, CLASS_SHIFT_METHOD=None)),
         stable=True,
         many_queries=4200,
-        quantiles=partial(quantiles_by_keyword, keyword="quantiles", output_type="quantiles")
-        if task == "regression"
-        else None,
+        quantiles=QUANTILES if task == "regression" else None,
         keep_weights=lambda _: mock.patch.dict(os.environ, TABPFN_MODEL_CACHE_SIZE="2"),
         contracts=own,
     )
-
-
-def _options() -> dict[str, Any]:
-    def encoded(**member: Any) -> list[dict[str, Any]]:
-        return [dict(name="none", categorical_name=name, **member) for name in ENCODINGS]
-
-    svd = [
-        dict(name="none", categorical_name="numeric", global_transformer_name=name)
-        for name in ("svd", "svd_quarter_components")
-    ]
-    narrow = [dict(name="quantile_uni", categorical_name="ordinal", max_features_per_estimator=3)]
-    tuning = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
-    return {
-        "ensemble": Variant(as_given=("n_estimators",)),
-        **{
-            f"transform-{group}": transformed(names, ENABLE_GPU_PREPROCESSING=False)
-            for group, names in TRANSFORMS.items()
-        },
-        **{
-            f"transform-{group}-in-torch": transformed(TRANSFORMS[group], ENABLE_GPU_PREPROCESSING=True)
-            for group in IN_TORCH
-        },
-        "encodings": Variant(configured(len(ENCODINGS), PREPROCESS_TRANSFORMS=encoded()), table=WORDS),
-        "svd": configured(PREPROCESS_TRANSFORMS=svd, ENABLE_GPU_PREPROCESSING=False),
-        "products": configured(POLYNOMIAL_FEATURES="all"),
-        "outliers": configured(OUTLIER_REMOVAL_STD=1.0),
-        "columns-rotated": configured(FEATURE_SHIFT_METHOD="rotate"),
-        **{
-            f"columns-{method}": Variant(
-                configured(3, PREPROCESS_TRANSFORMS=narrow, FEATURE_SUBSAMPLING_METHOD=method), table=WORDS
-            )
-            for method in ("balanced", "random")
-        },
-        "subsampled-share": configured(3, SUBSAMPLE_SAMPLES=0.5),
-        # The constant column is dropped, which moves the declared one.
-        "declared-categories": Variant(
-            dict(categorical_features_indices=[4], **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])),
-            table=(tables.discrete, tables.constant_column),
-        ),
-        "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,)),
-        "listed-rows": configured(SUBSAMPLE_SAMPLES=[list(range(30)), list(range(10, 40))]),
-        "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
-        "dates": Variant(configured(TRANSFORM_DATES=True), table=(frames.dates,)),
-        "temperature": dict(softmax_temperature=0.5),
-        "tuned-temperature": dict(tuning_config=tuning),
-        "averaged-logits": dict(average_before_softmax=True),
-        "v3.5": configured(**RELEASED_PRESETS["v3.5"]),
-    }
-
-
-def _label_options() -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for name in LABEL_TRANSFORMS:
-        options[f"labels-{name}"] = configured(REGRESSION_Y_PREPROCESS_TRANSFORMS=(None, name))
-        # A member's subsample may lack the outliers, so that its transform is fitted far from the labels' range.
-        part = configured(4, REGRESSION_Y_PREPROCESS_TRANSFORMS=(name,), SUBSAMPLE_SAMPLES=12)
-        options[f"labels-{name}-subsampled"] = Variant(part, table=(tables.outlying_labels,))
-    return options
 
 
 def _distributions(released: Any) -> list[Contract]:
