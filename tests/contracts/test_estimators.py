@@ -159,10 +159,10 @@ def test_the_search_finds_a_fault_that_needs_two_things_and_shrinks_it():
             return super().predict(X) + (self.n_features_in_ in range(7, 30)) * np.mean(X)
 
     assert check_contracts(Narrow(), only="queries/alone").passed
-    (found,) = check_contracts(Narrow(), only="tables/plain", search=30).broken
+    (found,) = check_contracts(Narrow(), only="tables/plain", search=15).broken
     assert found.name.startswith("search/")
     assert "/12x" in found.name
-    assert check_contracts(Ridge(), only="tables/plain", search=10).passed
+    assert check_contracts(Ridge(), only="tables/plain", search=3).passed
 
 
 class Squeezing(LeastSquares):

@@ -32,7 +32,7 @@ FORMS = (values.OBJECTS, forms.fortran_order, forms.read_only, forms.lists, form
 
 
 def searched(suite: Suite, report: Report, examples: int) -> Report:
-    """The report with one more outcome: the smallest failure among `examples` drawn cases, if there is any."""
+    """The report with one more outcome: the failure on the smallest of `examples` drawn tables, if there is any."""
     if examples < 0:
         raise InputError(f"the number of tables to search cannot be {examples}")
     if examples == 0:
@@ -40,7 +40,7 @@ def searched(suite: Suite, report: Report, examples: int) -> Report:
     from hypothesis import HealthCheck, Phase, find, settings
     from hypothesis.errors import NoSuchExample
 
-    outcome = Outcome("search", "holds", detail=f"no failure among at most {examples} drawn cases")
+    outcome = Outcome("search", "holds", detail=f"no failure among at most {examples} drawn tables")
     limits = settings(
         max_examples=examples,
         database=None,
@@ -49,13 +49,18 @@ def searched(suite: Suite, report: Report, examples: int) -> Report:
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
+
+    def first_broken(cases: list[Contract]) -> Contract | None:
+        return next((case for case in cases if suite.judge(case).status == "broken"), None)
+
     with suppress(NoSuchExample):
-        smallest = find(_cases(suite), lambda case: suite.judge(case).status == "broken", settings=limits)
-        outcome = suite.outcome(smallest)
+        smallest = find(_cases(suite), lambda cases: first_broken(cases) is not None, settings=limits)
+        outcome = suite.outcome(first_broken(smallest) or smallest[0])
     return replace(report, contracts=(*report.contracts, outcome))
 
 
 def _cases(suite: Suite) -> Any:
+    """A strategy that draws one table, and gives the contract of each relation on it."""
     from hypothesis import strategies
 
     def holds(name: str) -> bool:
@@ -95,4 +100,4 @@ def _cases(suite: Suite) -> Any:
         strategies.sampled_from((2, 3, 5, 8, 17, 33)),
         strategies.integers(0, 9),
     )
-    return strategies.builds(case, strategies.sampled_from(relations), steps, *sizes)
+    return strategies.tuples(steps, *sizes).map(lambda table: [case(relation, *table) for relation in relations])

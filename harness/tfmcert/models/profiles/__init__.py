@@ -15,7 +15,11 @@ from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.subject import packages_of, parameters, predict_parameters
 
 PACKAGES = ("tabdpt", "tabfm", "tabicl", "tabpfn")
-DISTRIBUTIONS = {"sklearn": "scikit-learn", **{package: package for package in PACKAGES}}
+DISTRIBUTIONS = {
+    "sklearn": "scikit-learn",
+    "autogluon": "autogluon.tabular",
+    **{package: package for package in PACKAGES},
+}
 KNOWN_FAILURES = Path(__file__).with_name("known.toml")
 
 
