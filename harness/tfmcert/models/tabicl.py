@@ -102,8 +102,8 @@ class TabICL(BuiltInAdapter):
         own_levels, mean, scale = to_distribution.alpha_levels, scaler.mean_.item(), scaler.scale_.item()
         found = estimator.predict(X, ["mean", "median", "quantiles"], alphas=[*LEVELS.tolist(), *own_levels.tolist()])
         quantiles, own = np.hsplit(found.pop("quantiles"), [len(LEVELS)])
-        own, truth = (torch.as_tensor((v.astype(float) - mean) / scale).to(own_levels) for v in (own, y[:, None]))
-        log_density = to_distribution(own).log_prob(truth)[:, 0].cpu().numpy() - np.log(scale)
+        knots, truth = (torch.as_tensor((v.astype(float) - mean) / scale).to(own_levels) for v in (own, y[:, None]))
+        log_density = to_distribution(knots).log_prob(truth)[:, 0].cpu().numpy() - np.log(scale)
         return Forecast(quantiles, log_density, found)
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
