@@ -30,6 +30,7 @@ benchmarks-quick: .venv/dev.stamp
 
 miniatures: .venv/dev.stamp
 	$(BIN)/python -m tfmcert.training
+	$(BIN)/python -m tfmcert.training --task classification
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -159,6 +159,13 @@ def test_a_changed_verdict_fails():
     assert failures(checks) == ["the verdict moved from joint to nonlinear in 1 of 2 contexts"]
 
 
+@pytest.mark.parametrize(("stored", "moved", "passes"), [(1, False, True), (1, True, False), (2, False, False)])
+def test_a_black_box_verdict_of_format_1_may_move_if_no_response_did(stored, moved, passes):
+    old = record(result("joint", "black-box")).model_copy(update={"format": stored})
+    new = record(result("nonlinear", "black-box", **{"curvature": [[0, 0], [0, 2]]} if moved else {}))
+    assert against([old], [new])[0].passed == passes
+
+
 def test_summary_drift():
     def between(old, new):
         return drift(result(figures=old), result(figures=new), summary_only=True)

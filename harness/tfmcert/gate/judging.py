@@ -87,7 +87,8 @@ def _against(setting: Setting, baseline: list[Record], current: list[Record]) ->
             return
     before, after = results_of(baseline), results_of(current)
     classes = any(record.inputs and record.inputs.options.get("task") == "classification" for record in current)
-    yield from check_drift(setting.drift, before, after, classes=classes)
+    checks = list(check_drift(setting.drift, before, after, classes=classes))
+    yield from _by_todays_rules(checks) if baseline[0].format == 1 and before[0].engine == "black-box" else checks
     for measurement in catalogue().measurements.values():
         then, now = (all(r.readings.keys() & set(measurement.readings) for r in side) for side in (before, after))
         if then and now and (compare := measurement.compare):
@@ -96,6 +97,14 @@ def _against(setting: Setting, baseline: list[Record], current: list[Record]) ->
         elif then != now and measurement.compare and not measurement.automatic:
             has, lacks = ("the baseline", "this run") if then else ("this run", "the baseline")
             yield _failed("baseline", f"{has} has the measurement {measurement.name}, and {lacks} does not")
+
+
+def _by_todays_rules(checks: list[Check]) -> list[Check]:
+    """Format 1's black box had another floor, so a borderline verdict can move though the model has not."""
+    verdict, *others = checks
+    if verdict.passed or "drift.curvature" not in (c.key for c in others) or not all(c.passed for c in others):
+        return checks
+    return [replace(verdict, passed=True, message=f"{verdict.message}, by a newer floor; no response moved"), *others]
 
 
 def _worst(measurement: Measurement, checks: Iterable[Check]) -> list[Check]:
