@@ -80,7 +80,7 @@ def test_a_map_with_the_sample_deviation_is_given_its_own_labels():
 
 def test_the_reference_is_fitted_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
     fitted, fits = cache.cached_reference(PAIR), []
-    monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setenv("TFMCERT_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "fit_reference", lambda family: fits.append(family) or fitted)
     cache.cached_reference(PAIR)
     read = cache.cached_reference(PAIR)
@@ -92,7 +92,7 @@ def test_the_reference_is_fitted_once_and_again_if_its_file_is_damaged(tmp_path,
         assert cache.cached_reference(PAIR).low == fitted.low
     cache.cached_reference(family_named("known-kernel"))
     cache.cached_reference(family_named("outliers"))
-    monkeypatch.setattr(cache, "user_cache_path", lambda name: path)
+    monkeypatch.setenv("TFMCERT_CACHE", str(path))
     cache.cached_reference(PAIR)
     assert len(fits) == 7
 

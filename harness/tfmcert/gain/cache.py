@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -20,7 +21,8 @@ from tfmcert_controls.families import Family
 
 def cached_reference(family: Family) -> Reference:
     """A file that is missing or damaged is fitted again, and a folder that cannot be written only costs time."""
-    path = user_cache_path("tfmcert") / "gain" / f"{_digest(family)}.npz"
+    folder = os.path.expanduser(os.environ.get("TFMCERT_CACHE") or user_cache_path("tfmcert"))  # noqa: PTH111
+    path = Path(folder, "gain", f"{_digest(family)}.npz")
     with suppress(OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile):
         return _read(path)
     fitted = fit_reference(family)
