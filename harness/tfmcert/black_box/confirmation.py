@@ -110,6 +110,7 @@ def _along_coarse(candidate: Candidate, lowered: Contrast, draw: Array) -> Evide
 
 
 def _of_classes(candidate: Candidate) -> Evidence:
+    """The noise is what a straight line leaves over, as the features are scaled."""
     fit, labels = candidate.fit, candidate.contrast.labels
 
     def nudged(corner: int, copy: int) -> Array:
@@ -117,5 +118,9 @@ def _of_classes(candidate: Candidate) -> Evidence:
 
     if not fit.ran_out:
         with suppress(AssumptionError):
-            return candidate.about_mean(candidate.copies(nudged, candidate.affordable()), with_original=True)
+            copies = candidate.copies(nudged, candidate.affordable())
+            deviation, freedom = floor.scatter(
+                np.concatenate([[candidate.corners], copies]), np.arange(len(copies) + 1.0)
+            )
+            return candidate.evidence(copies, deviation * np.linalg.norm(candidate.contrast.coefficients), freedom)
     return _replayed(candidate)

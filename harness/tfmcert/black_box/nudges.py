@@ -28,7 +28,8 @@ FAR = 4
 """Labels that are all this many deviations from zero have an offset that matters to their rounding."""
 MIN_VALUES = 6
 """With fewer different labels, equal ones must part, or hardly a direction is left to move in."""
-FEATURE_STEP = 2.0**-9
+FEATURE_STEP = 2.0**-5
+"""Relative. Fitted coefficients follow it only in part, and must still cross a step of bfloat16."""
 
 
 @dataclass(frozen=True)
