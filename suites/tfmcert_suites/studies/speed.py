@@ -39,7 +39,6 @@ MODELS, TABLES = (
 
 class Part(StrEnum):
     METHODS = "methods"
-    BUDGET = "budget"
     PEAKS = "peaks"
 
 
@@ -75,14 +74,11 @@ def main(
         if part is Part.METHODS:
             for trial in trials(MODELS[:1], TABLES[-1:]):
                 reference = _row(paper, trial)
-                for each in (verdict, shares, exact, torch_func):
+                for each, memory in METHODS:
                     if not method or each.__name__ in method:
-                        _row(each, trial, reference)
+                        _row(each, replace(trial, memory=memory), reference)
                 if against:
                     _row(exact, trial, reference, against)
-        elif part is Part.BUDGET:
-            for trial in trials(MODELS[:1], TABLES[-1:]):
-                _row(verdict, replace(trial, memory=GIB // 2), _row(verdict, trial))
         else:
             for trial in trials(MODELS, TABLES) + [Trial("tabfm", "kin8nm", weights, rows)] * (not model):
                 _row(verdict, replace(trial, memory=5 * GIB, queries=1 if trial.model == "tabfm" else trial.queries))
@@ -150,6 +146,15 @@ def torch_func(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, 
     seconds, _ = _timed(lambda: torch.func.vmap(columns, randomness="same")(torch.eye(len(y))[:CHUNK]))
     return seconds * trial.queries * len(y) / CHUNK, f"vmap(jvp(grad)), from {CHUNK} columns"
 
+
+METHODS: list[tuple[Method, int | None]] = [
+    (verdict, None),
+    (verdict, GIB // 2),
+    (shares, None),
+    (exact, None),
+    (torch_func, None),
+]
+"""Each with its memory budget."""
 
 if __name__ == "__main__":
     typer.run(main)

@@ -29,7 +29,7 @@ class Variable:
 
     size: int
     memory: Memory
-    made: int
+    made: int = -1
     """The instruction that makes it, or -1 for the labels."""
     last_read: int = -1
 
@@ -74,3 +74,22 @@ class Program:
     @property
     def variables(self) -> list[Variable]:
         return [self.labels, *(variable for each in self.instructions for variable in each.results.values())]
+
+
+def leading_to(output: Variable, instructions: list[Instruction]) -> list[Instruction]:
+    """The instructions that `output` may depend on. Their variables learn when they are made, read and overwritten."""
+    needed, kept = {output}, []
+    for instruction in reversed(instructions):
+        if instruction.overwrites or not needed.isdisjoint(instruction.results.values()):
+            kept.append(instruction)
+            needed.update(instruction.reads)
+    kept.reverse()
+    for index, instruction in enumerate(kept):
+        for variable in instruction.results.values():
+            variable.made = index
+        for variable in instruction.reads:
+            variable.last_read = index
+        if instruction.overwrites:
+            instruction.overwrites.last_write = index
+    output.last_read = len(kept)
+    return kept

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tfmcert.derivatives.attention import EagerAttention, score_bytes
-from tfmcert.derivatives.bounded.program import Instruction, Memory, NotReplayableError, Program, Variable
+from tfmcert.derivatives.bounded.program import Instruction, Memory, NotReplayableError, Program, Variable, leading_to
 from tfmcert.derivatives.evaluation import LabelFunction, evaluate_with_graph
 from tfmcert.derivatives.footprint import Footprint, attend_in_tiles, dropping_saved, native_attention
 
@@ -26,8 +26,8 @@ def record_program(g: LabelFunction, y: torch.Tensor, *, block_scores: bool, til
         predictions = evaluate_with_graph(g, labels, may_be_flat=block_scores)
     if start is None or (output := recorder.variable_of(predictions)) is None:
         raise NotReplayableError("its predictions do not come from the labels by torch's functions")
-    output.last_read = len(recorder.instructions)
-    return Program(recorder.instructions, start, output, predictions.detach(), recorder.constant_bytes)
+    instructions = leading_to(output, recorder.instructions)
+    return Program(instructions, start, output, predictions.detach(), recorder.constant_bytes)
 
 
 class _Recorder(EagerAttention):
@@ -45,7 +45,7 @@ class _Recorder(EagerAttention):
         self._wholes = WeakIdKeyDictionary()
         self._readers = WeakIdKeyDictionary()
         self._computed = WeakIdKeyDictionary()
-        self._declare(labels, made=-1)
+        self._declare(labels)
 
     def note_saved(self, size: int) -> None:
         self._footprint.saved += size
@@ -55,7 +55,7 @@ class _Recorder(EagerAttention):
 
     def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name, tensors = getattr(func, "__name__", ""), _tensors((args, kwargs))
-        is_dependent = any([self.variable_of(tensor) for tensor in tensors])  # noqa: C419, since each is checked
+        is_dependent = any(map(self.variable_of, tensors))
         if is_dependent and name in UNREPEATABLE:
             raise NotReplayableError("it sets a hook or an attribute on a tensor")
         target = _overwritten(name, tensors, kwargs)
@@ -71,14 +71,14 @@ class _Recorder(EagerAttention):
             storage = output.untyped_storage()
             is_fresh = not any(storage is other for other in given)
             if instruction and (is_fresh or storage in self._memories):
-                instruction.results[position] = self._declare(output, len(self.instructions))
+                instruction.results[position] = self._declare(output)
                 instruction.footprint.add_result(output)
             elif is_fresh:
                 self._computed[storage] = True
         if instruction and (instruction.results or target is not None):
             instruction.overwrites = None if target is None else self._memories[target.untyped_storage()]
             instruction.footprint.scores = score_bytes(*args[:2]) if func is native_attention else 0
-            self._append(instruction)
+            self.instructions.append(instruction)
         return result
 
     def variable_of(self, tensor: torch.Tensor) -> Variable | None:
@@ -108,8 +108,8 @@ class _Recorder(EagerAttention):
         """Adds a call that the map did not make."""
         leaves, structure = tree_flatten((args, {}))
         reads = {leaf: result.requires_grad for leaf in leaves if isinstance(leaf, Variable)}
-        variable = self._declare(result, len(self.instructions))
-        self._append(Instruction(func, leaves, structure, reads, True, None, {0: variable}))
+        variable = self._declare(result)
+        self.instructions.append(Instruction(func, leaves, structure, reads, True, None, {0: variable}))
         return variable
 
     def _instruction(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Instruction:
@@ -126,17 +126,10 @@ class _Recorder(EagerAttention):
         autocast = (self._device, torch.get_autocast_dtype(self._device)) if is_lowered else None
         return Instruction(func, leaves, structure, reads, torch.is_grad_enabled(), autocast)
 
-    def _declare(self, tensor: torch.Tensor, made: int) -> Variable:
+    def _declare(self, tensor: torch.Tensor) -> Variable:
         memory = self._memories.setdefault(tensor.untyped_storage(), Memory())
-        self._variables[tensor] = variable = Variable(tensor.nbytes, memory, made)
+        self._variables[tensor] = variable = Variable(tensor.nbytes, memory)
         return variable
-
-    def _append(self, instruction: Instruction) -> None:
-        for variable in instruction.reads:
-            variable.last_read = len(self.instructions)
-        if instruction.overwrites:
-            instruction.overwrites.last_write = len(self.instructions)
-        self.instructions.append(instruction)
 
 
 def _is_dense(value: Any) -> bool:

@@ -35,12 +35,12 @@ class Needs:
                 held.pop(storage, None)
 
     def of(self, group: int, width: int) -> int:
-        """Bytes, with `group` queries and `width` directions in each sweep."""
+        """Bytes, with `group` queries and `width` directions in each sweep. Allocators waste as much as buffers do."""
         queries, n = self._like.shape
         recorded = self._values + (group + 1) * self._adjoints
         sums = (self._parts + 1) * queries * n * n + (3 * self._threads + 2 + self._parts) * group * width * width
         scratch = max(self._scratch(step, group, width) for step in self._kinds.values())
-        return int(self._like.element_size() * (recorded + sums + SLACK * self._tangents * width + scratch))
+        return int(SLACK * self._like.element_size() * (recorded + sums + self._tangents * width + scratch))
 
     def _scratch(self, step: Step, group: int, width: int) -> int:
         """What a rule holds besides its tangents."""
