@@ -39,7 +39,7 @@ class Needs:
         queries, n = self._like.shape
         recorded = self._values + (group + 1) * self._adjoints
         sums = (self._parts + 1) * queries * n * n + (3 * self._threads + 2 + self._parts) * group * width * width
-        scratch = max(self._scratch(step, group, width) for step in self._kinds.values())
+        scratch = max((self._scratch(step, group, width) for step in self._kinds.values()), default=0)
         return int(SLACK * self._like.element_size() * (recorded + sums + self._tangents * width + scratch))
 
     def _scratch(self, step: Step, group: int, width: int) -> int:
