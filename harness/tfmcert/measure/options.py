@@ -150,7 +150,9 @@ class Options(Strict):
     engine: Annotated[Literal["auto", "one-pass", "columns"], ReadBy(("exact",))] = _option(
         "auto", "auto, one-pass or columns."
     )
-    products: Annotated[int, ReadBy(("sketch",))] = _option(32, "Hessian products per query, at least 8.", ge=8)
+    products: Annotated[int, ReadBy(("sketch",))] = _option(
+        32, "The most Hessian products per query, at least 8.", ge=8
+    )
     stop_above: Annotated[float | None, ReadBy(("sketch",))] = _option(
         None, "Stop once the proven X_sep clears this; 0 for just a verdict.", ge=0
     )
