@@ -177,6 +177,7 @@ def test_a_planted_interaction_is_found_in_its_layer(y):
     [
         (dict(method="exakt"), "did you mean 'exact'"),
         (dict(engine="fast"), "unknown engine"),
+        (dict(scaling="minmax"), "did you mean 'min-max'"),
         (dict(method="sketch", attention=True), "need the exact method"),
         (dict(stop_above=0), "only a sketch"),
         (dict(y=torch.arange(9.0)), "not standardized"),
@@ -228,6 +229,7 @@ def test_a_sketch_spends_more_where_the_share_is_less_certain():
     one, many = (lambda v, count=count: torch.stack([coupled(y, s)(v) for s in range(count)]) for count in (1, 4))
     assert tfmcert.certify(separable(y), y, "sketch").products == 16
     assert tfmcert.certify(separable(y), y, "sketch", stop_above=math.inf).products == 32
+    assert tfmcert.certify(separable(y), y, "sketch", products=20).products == 20
     loose, pooled = (tfmcert.certify(g, y, "sketch", products=48) for g in (one, many))
     assert loose.products == 48
     assert 4 * 24 <= pooled.products < 4 * 48

@@ -13,6 +13,7 @@ from tfmcert.certification.validation import validate
 from tfmcert.derivatives.fused import FusedLayers
 from tfmcert_controls import affine, behind_min_max, coupled, faint, separable, standardized
 from tfmcert_controls.networks import AttentionRegressor
+from tfmcert_suites.studies import derivative_nulls
 
 ROUTES = pytest.mark.parametrize(
     "route", [dict(method="exact"), dict(method="sketch", products=8), dict(method="sketch", stop_above=0)]
@@ -37,6 +38,12 @@ def test_an_inner_offset_raises_the_floor_and_hides_no_real_interaction(y, route
     ]
     assert [result.verdict for result in results] == ["none-found", "nonlinear", "joint"]
     assert [result.x_sep_lower > result.floor for result in results] == [False, False, True]
+
+
+@pytest.mark.parametrize(("seed", "cause"), [(2770, "raw units"), (3129, "small detach")])
+def test_smooth_errors_that_repeat_at_fresh_labels_are_not_joint(seed, cause):
+    found = derivative_nulls.trial(seed)
+    assert (found.hazard, found.verdict) == (cause, "undecided")
 
 
 def test_labels_that_miss_the_sphere_by_a_coarser_rounding_are_not_joint(y):
@@ -177,6 +184,14 @@ def test_a_coin_toss_that_passes_the_first_repeat_is_still_named(y):
     calls = itertools.count()
     result = tfmcert.certify(lambda v: v[int(next(calls) % 5 == 4)], y)
     assert "not deterministic" in result.reason
+
+
+def test_other_kernels_without_a_graph_are_no_randomness_and_a_number_is_no_scaling(y):
+    def g(v):
+        return coupled(y)(v) + 1e-13 * v.requires_grad
+
+    g.scaling = torch.ones(2)
+    assert tfmcert.certify(g, y).verdict == "joint"
 
 
 def test_a_verdict_takes_few_passes_and_holds_one_graph_at_a_time():

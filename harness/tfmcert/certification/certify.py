@@ -87,10 +87,15 @@ def certify(
     that value and the floor; at zero, the first such query settles it.
     """
     _check_options(method, engine, attention, sources, products, stop_above)
+    if scaling not in (None, *get_args(Scaling)):
+        raise unknown("scaling", str(scaling), get_args(Scaling))
     labels, scaling = as_labels(y, g), scaling or declared_scaling(g)
     offset = float(labels.double().mean().abs() / labels.double().std())
     if scaling != "min-max" and offset > MAX_OFF_CENTRE:
-        raise InputError(f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero")
+        raise InputError(
+            f"the labels are not standardized: their mean is {offset:.2g} standard deviations from zero; "
+            "standardize them, or pass scaling='min-max' if that is what the map does"
+        )
     try:
         with explaining_exhaustion(), limited(memory):
             free = freed(g, labels, scaling)

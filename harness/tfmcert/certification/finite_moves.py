@@ -24,8 +24,10 @@ from tfmcert.geometry.manifold import MIN_JOINT_LABELS, Array
 Contrast = tuple[Array, float]
 """It holds each query's value in absolute terms, and the size to expect of that per unit of curvature."""
 
-SEARCHES, DENIALS = 6, 16
+SEARCHES, DENIALS = 6, 24
 """A lone pair of labels falls on both sides of a split half of the time. Denying evidence takes more splits."""
+SHORTFALL = 8
+"""Contrasts of rounding size deny a certificate if they are this many times smaller than it implies."""
 ANGLE = 1.0
 """At a right angle the contrast would be blind to odd maps."""
 
@@ -45,17 +47,19 @@ class FiniteMoves:
         self._require(self._circles, query, a_t, "the weights change")
 
     def _require(self, contrast: Callable[[int], Contrast], query: int, certificate: float, claim: str) -> None:
-        rounding, denials = MARGIN * self._audit.roundoff * self._audit.levels[query], 0
-        if certificate * self._audit.spread**2 <= rounding:
+        rounding, moves = MARGIN * self._audit.roundoff * self._audit.levels[query], []
+        if certificate * self._audit.spread**2 <= rounding / 4:
             return  # the predictions are too coarse to show it
-        for values, reach in map(contrast, range(2 * DENIALS)):
+        for values, reach in map(contrast, range(DENIALS)):
             if not values[query] <= rounding:
                 return
-            if (denials := denials + (certificate * reach > rounding)) == DENIALS:
-                raise AssumptionError(
-                    f"the Hessian says that {claim}, and the map's own predictions deny it; "
-                    "look for a detach or a hand-written backward pass"
-                )
+            moves.append((values[query], certificate * reach))
+        found, expected = (norm(column) for column in np.transpose(moves))
+        if found < expected / SHORTFALL:
+            raise AssumptionError(
+                f"the Hessian says that {claim}, and the map's own predictions deny it; "
+                "look for a detach or a hand-written backward pass"
+            )
 
 
 def require_no_hidden_interaction(audit: Audit, floors: Array) -> None:

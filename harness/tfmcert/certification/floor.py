@@ -119,7 +119,9 @@ class Floors:
 
 
 def rounding_floor(audit: Audit, query: int, hessian_norm: float, noise: float = 0.0) -> float:
-    return noise_floor(audit.roundoff, float(noise), hessian_norm, norm(audit.gradients[query]), audit.spread)
+    """Count the predictions' own rounding too, up to a point, so that they can deny whatever clears the floor."""
+    slope = min(audit.levels[query] / audit.spread, 4 * norm(audit.gradients[query]))
+    return noise_floor(audit.roundoff, float(noise), hessian_norm, float(slope), audit.spread)
 
 
 def _witness(seen: Seen, residual: Residual) -> Seen:

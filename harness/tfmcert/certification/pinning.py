@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -32,8 +33,9 @@ class Freed:
 
 
 def declared_scaling(g: LabelFunction) -> Scaling | None:
-    """A model's map says how its package scales labels, and a bare function does not."""
-    return getattr(g, "scaling", None)
+    """A model's map says how its package scales labels, and a bare function need not."""
+    declared: Any = getattr(g, "scaling", None)  # a module may well keep a number under this name
+    return next((name for name in get_args(Scaling) if isinstance(declared, str) and declared == name), None)
 
 
 def freed(g: LabelFunction, y: torch.Tensor, scaling: Scaling | None = None) -> Freed:

@@ -16,7 +16,7 @@ from tfmcert.errors import TfmcertWarning
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array
 from tfmcert.geometry.seen import Seen
-from tfmcert.geometry.sketch import FIRST_BLOCK, Sketch, next_block, sketch
+from tfmcert.geometry.sketch import FIRST_BLOCK, MIN_PRODUCTS, Sketch, next_block, sketch
 from tfmcert.progress import Progress
 
 LEAST_FIRST_ROUND = 16
@@ -62,15 +62,15 @@ class _Sketcher:
     def draw(self, stop_above: float | None, *, fused: bool) -> list[Sketch]:
         audit, budget = self._subject.audit, self._budget
         derivatives, self._generator = Derivatives(audit.g, audit.y, fused=fused), np.random.default_rng(self._seed)
-        adaptive = stop_above is None and budget < audit.space.dimension
-        first_round = min(budget, max(LEAST_FIRST_ROUND, budget // 2)) if adaptive else budget
+        adaptive = stop_above is None and LEAST_FIRST_ROUND + MIN_PRODUCTS <= budget < audit.space.dimension
+        first_round = max(LEAST_FIRST_ROUND, budget // 2) if adaptive else budget
         self._expected = first_round * derivatives.queries
         sketches = []
         for query in range(derivatives.queries):
             sketches.append(self._sketch(derivatives, query, first_round, stop_above))
             if stop_above == 0 and sketches[-1].estimate is None:
                 break
-        while budget - first_round >= LEAST_FIRST_ROUND // 2 and (query := self._loosest(sketches)) is not None:
+        while adaptive and (query := self._loosest(sketches)) is not None:
             sketches[query] = self._sketch(derivatives, query, budget, None, sketches[query])
         self._progress(1.0)
         return sketches

@@ -17,7 +17,9 @@ from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.probes import tangent_probes
 
-SLOPE_PROBES, LATER_REPEATS = 4, 6
+SLOPE_PROBES, REPEATS = 4, 7
+TOO_NOISY = 0.05
+"""Rounding that blurs this much of a gradient can also bias the labels, which no replay would notice."""
 KINK = "for a map with kinks or steps, use the black-box method"
 
 
@@ -79,16 +81,22 @@ class Audit:
                 "the predictions are too large beside their gradient to check it at this precision; "
                 "subtract their offset inside the map, or use float64"
             )
-        self._check_repeats(1)
+        # A pass with no graph may take other kernels, so a gap of rounding size only asks for more repeats.
+        change = np.abs(self.predict(self.labels) - self.predictions)
+        self._require_small(change, max(16 * self.roundoff, self.roundoff**0.5))
+        if any(change > 16 * self.roundoff * self.levels):
+            self._check_repeats()
 
-    def _check_repeats(self, count: int) -> None:
-        for _ in range(count):
-            change = np.abs(self.predict(self.labels) - self.predictions)
-            if not all(change <= 16 * self.roundoff * self.levels):
-                raise AssumptionError(
-                    f"the map is not deterministic: the same labels gave predictions {change.max():.2g} apart; "
-                    "fix its seed, or put it in eval mode"
-                )
+    def _check_repeats(self) -> None:
+        repeats = [self.predict(self.labels) for _ in range(REPEATS)]
+        self._require_small(np.ptp(repeats, axis=0), 16 * self.roundoff)
+
+    def _require_small(self, change: Array, tolerance: float) -> None:
+        if not all(change <= tolerance * self.levels):
+            raise AssumptionError(
+                f"the map is not deterministic: the same labels gave predictions {change.max():.2g} apart; "
+                "fix its seed, or put it in eval mode"
+            )
 
     def as_labels(self, labels: Array) -> torch.Tensor:
         return torch.as_tensor(labels).to(self.y)
@@ -126,6 +134,12 @@ class Audit:
                 f"the gradient disagrees with the map's own predictions by {gap:.1%}; "
                 f"look for a detach, a no_grad block or labels rounded away by an offset; {KINK}"
             )
+        rounding = 4 * self.roundoff ** (2 / 3) * self.levels / self.spread
+        if any(self.slope_gaps * self.spread > TOO_NOISY * self.sizes + rounding):
+            raise AssumptionError(
+                "the predictions are too noisy to check their gradient at any step; "
+                f"look for labels rounded away by an offset, or for cancellation, or use float64; {KINK}"
+            )
         return Mix(weights, count, differences)
 
     @cached_property
@@ -135,7 +149,7 @@ class Audit:
         differences = FiniteDifferences(self.predict, self.labels, self.predictions, moves, self.roundoff)
         found = differences.compare(self.gradients @ moves.T, self.levels)
         if differences.steps_taken > 1:  # a coin toss can pass one repeat, but hardly the first step's eight passes
-            self._check_repeats(LATER_REPEATS)
+            self._check_repeats()
         return found
 
     @property

@@ -1,11 +1,10 @@
 """The label scalings that a package may apply, and the rows that can move without changing one."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfmcert.errors import unknown
 from tfmcert.geometry.manifold import Array
 
 Scaling = Literal["standard", "min-max"]
@@ -19,8 +18,6 @@ def free_rows(labels: Array, scaling: Scaling) -> NDArray[np.intp]:
 
     Those moves keep the mean and the norm of all labels. Min-max scaling also needs the extremes held still.
     """
-    if scaling not in get_args(Scaling):
-        raise unknown("scaling", scaling, get_args(Scaling))
     if scaling == "standard":
         return np.arange(len(labels))
     position = (labels - labels.min()) / np.ptp(labels)

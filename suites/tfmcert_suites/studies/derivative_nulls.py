@@ -67,7 +67,7 @@ def faintest(seed: int, dtype: torch.dtype, route: dict[str, Any]) -> float:
     return found
 
 
-def main(trials: int = 5000, first: int = 0, faint_trials: int = 5) -> None:
+def main(trials: int = 5000, first: int = 10_000, faint_trials: int = 5) -> None:
     warnings.simplefilter("ignore", tfmcert.TfmcertWarning)  # an engine that falls back is no verdict
     results = [trial(seed) for seed in range(first, first + trials)]
     print_header("hazard", "trials", "false verdicts", "none-found", "nonlinear, rightly", "undecided")
