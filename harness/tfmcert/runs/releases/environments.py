@@ -79,7 +79,7 @@ def _prepared(wheel: Path | None, folders: list[Path], extras: Iterable[str] = (
     key = wheel, folders, sorted(extras), underlying()
     environment = Environment(Overlay(cache.made_once("environments", key, install)), distribution, folders)
     _refuse_telemetry(environment.added)
-    if environment.provides("tabpfn") and "tabpfn" not in map(canonicalize_name, environment.added):
+    if environment.provides("tabpfn") and "tabpfn" not in map(str.lower, environment.added):
         raise UnavailableError(f"its copy of tabpfn states no version, and {TELEMETRY}")
     return environment
 

@@ -63,7 +63,8 @@ def measure(folder: Path) -> None:
         shutil.rmtree(folder / RUN, ignore_errors=True)
         earlier = Witness()
     (folder / WITNESS).unlink(missing_ok=True)  # The records of a process that is killed have no witness.
-    error, exit_code = "it was interrupted", TfmcertError.exit_code
+    error: str | None = "it was interrupted"
+    exit_code = TfmcertError.exit_code
     try:
         with watching_files() as opened:
             tally = runner.run(settings_of(job), folder / RUN, say=print, vouched=("weights",))

@@ -64,7 +64,7 @@ class Measurer:
             return self._measured(side, environment, job, folder)
 
     def _measured(self, side: Side, environment: Environment, job: Job, folder: Path) -> Measured:
-        command = [environment.overlay.python, "-P", "-u", "-m", f"{__package__}.inside", folder]
+        command: list[str | Path] = [environment.overlay.python, "-P", "-u", "-m", f"{__package__}.inside", folder]
         try:
             follow(command, _working_folder(environment, job), lambda line: self.say(f"  {line}"), self.timeout)
         except UnavailableError as error:

@@ -44,11 +44,11 @@ class Overlay:
         return Path(sysconfig.get_path(name, "venv", {"base": str(self.folder)}))
 
     def call(
-        self, command: Sequence[str | Path], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+        self, cmd: Sequence[str | Path], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
     ) -> None:
-        """Run a program with this environment's own tools first on the path."""
+        """Run a program with this environment's own tools first on the path. `build` names the arguments."""
         path = os.pathsep.join([str(self._path("scripts")), *os.get_exec_path()])
-        call(command, cwd, {"PATH": path, **(extra_environ or {})})
+        call(cmd, cwd, {"PATH": path, **(extra_environ or {})})
 
     def install(self, *arguments: str | Path) -> None:
         self.call([self.python, "-P", "-m", "pip", "install", "--no-user", "--disable-pip-version-check", *arguments])

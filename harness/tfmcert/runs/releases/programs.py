@@ -54,7 +54,13 @@ def follow(command: Sequence[str | Path], cwd: Path, say: Callable[[str], None],
     """Run a program, and pass on each line that it prints. Neither it nor its children outlive this call."""
     output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     process = psutil.Popen(command, cwd=cwd, env=variables(), stdin=subprocess.DEVNULL, **output)
-    relay = Thread(target=lambda: [say(line.rstrip()) for line in process.stdout], daemon=True)
+
+    def pass_on() -> None:
+        with process.stdout as lines:
+            for line in lines:
+                say(line.rstrip())
+
+    relay = Thread(target=pass_on, daemon=True)
     relay.start()
     try:
         code = process.wait(timeout)
