@@ -166,6 +166,24 @@ def test_a_black_box_verdict_of_format_1_may_move_if_no_response_did(stored, mov
     assert against([old], [new])[0].passed == passes
 
 
+def test_without_a_verdict_the_error_is_still_compared():
+    def passes(**figures):
+        old, new = (
+            record(Result(figures={k: v[side] for k, v in figures.items()}), options={"method": "none"})
+            for side in (0, 1)
+        )
+        return [check.passed for check in against([old], [new])]
+
+    assert (passes(nmse=(0.5, 0.5)), passes(nmse=(0.5, 1)), passes(log_loss=(0, 0))) == ([True], [False], [True])
+
+
+def test_differences_are_between_the_same_contexts_and_of_known_things():
+    first, second = record(), record(context=1, context_digest="1")
+    assert differences([first, second], [second]).changes == []
+    found = differences([first], [record(packages={"p": "unknown"}, unknown=["code"])])
+    assert (found.changes, "code" in found.unknown) == ([], True)
+
+
 def test_summary_drift():
     def between(old, new):
         return drift(result(figures=old), result(figures=new), summary_only=True)

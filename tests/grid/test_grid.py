@@ -93,7 +93,9 @@ def test_reading_a_grid_imports_nothing_that_it_names(grid):
 def test_the_shipped_grids_cover_the_papers_settings(name):
     settings = read_grid(Path(tfmcert_suites.__file__).parent / "grids" / f"{name}.toml")
     assert len(settings) == 20
-    assert all(s.thresholds.verdict == "joint" and s.thresholds.min_x_sep_share >= 0.1 for s in settings)
+    # The pretrained margins are derived from the paper's spread, and must still exclude its random copies.
+    least = 0.034 if name == "pretrained" else 0.1
+    assert all(s.thresholds.verdict == "joint" and s.thresholds.min_x_sep_share >= least for s in settings)
 
 
 VARIANTS = """
@@ -128,7 +130,8 @@ def test_changes_reach_the_variants_but_leave_their_own_weights(grid):
 
 
 def test_the_quick_form(grid):
-    (setting,) = read_grid(grid(VARIANTS), quick=True)
+    with pytest.warns(tfmcert.TfmcertWarning, match="copies is ignored"):
+        (setting,) = read_grid(grid(VARIANTS), quick=True)
     assert (setting.dataset, setting.contexts) == ("diabetes", 1)
     with pytest.raises(tfmcert.InputError, match=r"no \[quick\] table"):
         read_grid(grid(), quick=True)

@@ -72,6 +72,27 @@ def test_the_commit_is_that_of_tracked_files_only(project):
     assert code.describe(["acme"]).packages["acme commit"].endswith(" with changes")
 
 
+def test_relative_imports_and_linked_folders_are_followed(project, tmp_path):
+    (linked := tmp_path / "elsewhere").mkdir()
+    root = project({"acme_loose/a.py": "from .b import x", "acme_loose/b.py": "", "acme/__init__.py": ""})
+    (root / "acme" / "part").symlink_to(linked)
+    (linked / "circle").symlink_to(root / "acme")
+    before = code.describe(["acme_loose.a", "acme"]).packages
+    (linked / "c.py").write_text("x = 1")
+    project({"acme_loose/b.py": "x = 1"})
+    after = code.describe(["acme_loose.a", "acme"]).packages
+    assert {name for name in after if after[name] != before[name]} == {"acme source", "acme_loose.b source"}
+
+
+def test_the_module_that_merely_names_an_adapter_is_recorded(project):
+    from tfmcert.measure.bench import Bench
+    from tfmcert.measure.setting import Setting
+
+    project({"acme_named.py": "from tfmcert.models.registry import BUILT_IN\nADAPTER = BUILT_IN['tabdpt-v1.2']"})
+    setting = Setting(model="acme_named:ADAPTER", weights="untrained", data="", label="")
+    assert "acme_named" in Bench().subject(setting).provenance().modules
+
+
 def test_code_that_changed_under_a_running_process_is_unknown(project):
     root = project({"acme.py": ""})
     assert code.describe(["acme"]).packages["acme source"] != UNKNOWN
@@ -150,8 +171,8 @@ def test_the_fixture_names_other_features_and_admits_what_it_cannot_see(tmp_path
     moved = failure("a", (BayesianRidge(), *task), (BayesianRidge(), np.flipud(X), labels, X_query))
     assert ("differs from the baseline in features" in moved, "the same" in moved) == (True, False)
     bare = failure("b", (lambda v: v[0] * v[1], y), (lambda v: v[0] * v[2], y))
-    assert "whether these differ: weights or features" in bare
-    assert "the code, dependencies, labels, " in bare
+    assert "whether these differ: weights, features or options" in bare
+    assert "the code, dependencies, order of the labels, platform" in bare
 
 
 def test_the_precision_is_the_one_that_ran():

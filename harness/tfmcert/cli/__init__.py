@@ -80,6 +80,12 @@ def main(arguments: list[str] | None = None) -> None:
         except TfmcertError as error:
             note(f"error: {error}")
             sys.exit(error.exit_code)
+        except OSError as error:
+            if error.filename is None:
+                note(*traceback.format_exc().splitlines())
+            else:
+                note(f"error: cannot use {error.filename}: {error.strerror}")
+            sys.exit(TfmcertError.exit_code)
         except MemoryError:
             note("error: ran out of memory; use a smaller table, fewer rows or a smaller grid")
             sys.exit(TfmcertError.exit_code)

@@ -26,16 +26,21 @@ class Differences:
 def differences(baseline: list[Record], current: list[Record]) -> Differences:
     changes: dict[str, str] = {}
     compared, unknown = set[str](), set[str]()
-    for old, new in zip(baseline, current, strict=False):
-        if old.inputs is None or new.inputs is None:
+    stored, has_table = {record.context: record for record in baseline}, True
+    for new in current:
+        old = stored.get(new.context)
+        if old is None or old.inputs is None or new.inputs is None:
             continue
         doubted = _doubted(old, old.inputs) | _doubted(new, new.inputs)
         first, second = dict(_facts(old, old.inputs)), dict(_facts(new, new.inputs))
         unknown |= doubted
+        has_table = "rows" in new.inputs.options
         for aspect, name in first | second:
             compared.add(aspect)
             before, after = first.get((aspect, name)), second.get((aspect, name))
             # What a side did not record is no difference, unless it is known to have had none.
+            if UNKNOWN in (before, after):
+                continue
             if None in (before, after) and (aspect in doubted or aspect == "options"):
                 continue
             if before != after:
@@ -43,8 +48,8 @@ def differences(baseline: list[Record], current: list[Record]) -> Differences:
                 changes[f"{name}: {before or absent} -> {after or absent}"] = aspect
     moved = set(changes.values())
     same = [aspect for aspect in ASPECTS if aspect in compared - unknown - moved and aspect != "features"]
-    if "features" in unknown | moved:
-        same = ["labels" if aspect == "data" else aspect for aspect in same]
+    if not has_table:  # A test's own labels are known only by their order.
+        same = ["order of the labels" if aspect == "data" else aspect for aspect in same]
     return Differences(
         list(changes), same, [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved], moved
     )
@@ -52,6 +57,7 @@ def differences(baseline: list[Record], current: list[Record]) -> Differences:
 
 def _doubted(record: Record, inputs: Inputs) -> set[str]:
     doubts = {"weights": inputs.weights.kind == "none", "features": _features(inputs) is None}
+    doubts["options"] = doubts["weights"] and not inputs.options.get("parameters")
     doubts["precision"] = not (record.result and record.result.precision)
     return {*inputs.unknown, *(aspect for aspect, doubted in doubts.items() if doubted)}
 
@@ -75,7 +81,7 @@ def _facts(record: Record, inputs: Inputs) -> Iterator[tuple[tuple[str, str], st
     yield ("data", "data"), inputs.context_digest[:10]
     yield ("features", "features"), features and features[:10]
     yield ("platform", "platform"), inputs.platform
-    yield ("processor", "processor"), None if inputs.processor == UNKNOWN else inputs.processor
+    yield ("processor", "processor"), inputs.processor
     if record.result and record.result.precision:
         yield ("precision", "precision"), record.result.precision
     yield from ((("adjustments", name), how) for name, how in inputs.adjustments.items())

@@ -36,9 +36,9 @@ def check_drift(drift: Drift, before: list[Result], after: list[Result], *, clas
             f"moved from {moves[0][0]} to {moves[0][1]} in {len(moves)} of {len(after)} contexts" if moves else "held"
         )
         yield Check("drift.verdict", "verdict drift", not moves, f"the verdict {moved}")
-    if drift.summary_only:
+    if drift.summary_only or not after[0].verdict:
         yield from _summary_drift(drift, before, after)
-    elif after[0].verdict:
+    else:
         for name in OPERATORS:
             unit = " (relative)" if name != "predictions" else " in probability" if classes else " label deviations"
             worst = float(np.max([_distance(name, old, new) for old, new in zip(before, after, strict=True)]))
@@ -90,5 +90,5 @@ def _summary_drift(drift: Drift, before: list[Result], after: list[Result]) -> I
             name = f"the change in {catalogue().figure(figure).label}"
             yield bound(f"drift.{figure}", name, change, "at most", drift.share, moved)
         else:
-            rise = second / first - 1 if first and second is not None else None
+            rise = second / first - 1 if first and second is not None else 0.0 if first == second == 0 else None
             yield bound(f"drift.{figure}", f"the relative rise in {ERRORS[figure]}", rise, "at most", drift.nmse, moved)

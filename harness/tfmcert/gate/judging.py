@@ -70,7 +70,7 @@ def _absent(setting: Setting, baselines: Baselines) -> str:
 
 def _judged(setting: Setting, results: list[Result]) -> Iterator[Check]:
     known = catalogue().measurements
-    for name in sorted(setting.wanted):
+    for name in sorted(setting.wanted | {measurement.name for measurement in setting.planned}):
         if name not in known:
             yield _failed("complete", f"the measurement {name} is not installed here, so its checks cannot be made")
         elif judge := known[name].judge:

@@ -1,6 +1,5 @@
 """What measuring a setting starts from: its subject, its table, and the record of all that the result depends on."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ from tfmcert.measure.record import Inputs
 from tfmcert.measure.setting import Setting
 from tfmcert.measure.subjects.given import GivenRows
 from tfmcert.measure.subjects.protocol import Provenance, Subject
+from tfmcert.models.weights import Checkpoint, is_keyword
 from tfmcert.provenance import UNKNOWN, machine
 from tfmcert.provenance.code import Code, describe, modules_of
 
@@ -104,9 +104,11 @@ def _options(setting: Setting, rows: Rows) -> dict[str, Any]:
         return {"method": setting.method}
     declared = catalogue().options
     options = setting.model_dump(mode="json", include={*Options.model_fields, *declared} - {"weights", "contexts"})
-    for name in (name for name, option in declared.items() if option.path == "file" and options.get(name)):
+    for name in (name for name, option in declared.items() if option.path and options.get(name)):
+        if declared[name].path == "weights" and is_keyword(options[name]):
+            continue
         try:
-            options[name] = hashlib.sha256(Path(options[name]).read_bytes()).hexdigest()
+            options[name] = Checkpoint("file", name, Path(options[name])).sha256
         except OSError as error:
             raise InputError(f"{name}: cannot read {options[name]}: {error.strerror}") from error
     return options | {"measurements": sorted(setting.wanted)}

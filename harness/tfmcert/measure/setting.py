@@ -127,6 +127,8 @@ class Setting(Terms):
 
     def ignores(self, key: str) -> str | None:
         """Why the grid key has no effect here, if it has none."""
+        if key == "copies" and self.copy_seed is None:
+            return "it needs random weights with no seed"
         if key in self.kind.ignores:
             return f"{self.model} has no use for it"
         if key in Options.model_fields and self.method not in (methods := methods_reading(key) or [self.method]):

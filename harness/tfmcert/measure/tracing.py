@@ -39,13 +39,17 @@ class Reading:
         return float(np.sqrt(self._squares))
 
     def add(self, value: Any) -> "Reading":
-        """Takes every floating tensor in `value`, however it is nested."""
+        """Takes every real tensor in `value`, however it is nested."""
         if isinstance(value, Mapping):
             value = [value[key] for key in sorted(value, key=str)]
         if isinstance(value, list | tuple):
             for item in value:
                 self.add(item)
-        elif isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided:
+        elif (
+            isinstance(value, torch.Tensor)
+            and not (value.is_complex() or value.is_quantized)
+            and value.layout == torch.strided
+        ):
             flat = value.detach().reshape(-1).to("cpu", torch.float64).nan_to_num(MISSING, 2 * MISSING, -2 * MISSING)
             first, lead = divmod(self.size, WIDTH)
             folded = nn.functional.pad(flat, (lead, -(lead + len(flat)) % WIDTH)).reshape(-1, WIDTH)

@@ -17,7 +17,7 @@ from tfmcert.models.calls import package_call, usable_device
 from tfmcert.models.capture import LabelMap, capture, replay_of
 from tfmcert.models.weights import resolve
 
-__all__ = ["LabelMap", "Model", "label_map", "package_call", "replay_of"]
+__all__ = ["LabelMap", "Model", "label_map", "only_network", "package_call", "replay_of"]
 
 
 class Model:
@@ -135,11 +135,10 @@ class Model:
         return {**self.adjustments_of(default=False), **self.adjustments_of(default=True)}
 
     def network(self, estimator: Any) -> torch.nn.Module | None:
-        """The module behind a fitted estimator. For an added model it is the first one that the estimator holds."""
+        """The module behind a fitted estimator. For an added model it is the only one that the estimator holds."""
         if self._built_in:
             return self._built_in.network(estimator)
-        held = (estimator, *getattr(estimator, "__dict__", {}).values())
-        return next((value for value in held if isinstance(value, torch.nn.Module)), None)
+        return only_network(estimator)
 
     @contextmanager
     def _loading(self, options: Config | None = None) -> Iterator[None]:
@@ -155,6 +154,17 @@ class Model:
             given = " with these options" if self.options or options else ""
             kind = InputError if self.checkpoint.kind == "file" or given else AssumptionError
             raise kind(f"{self.release} cannot load {self.checkpoint.path} as {self.name}{given}: {cause}") from error
+
+
+def only_network(estimator: Any) -> torch.nn.Module | None:
+    """None if it holds several, since a change in one would then be laid to the code around another."""
+    if isinstance(estimator, torch.nn.Module):
+        return estimator
+    held = {value for value in getattr(estimator, "__dict__", {}).values() if isinstance(value, torch.nn.Module)}
+    outermost = [one for one in held if not any(one in other.modules() for other in held - {one})]
+    # A loss or an activation beside the network has no weights.
+    networks = [one for one in outermost if one.state_dict()] or outermost
+    return networks[0] if len(networks) == 1 else None
 
 
 def label_map(

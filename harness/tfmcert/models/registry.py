@@ -52,6 +52,13 @@ def is_import(name: str) -> bool:
     return ":" in name
 
 
+def named_in(name: str) -> list[str]:
+    """The module that holds an added model's adapter, which may do more than make it."""
+    if is_import(name):
+        return [name.partition(":")[0]]
+    return [entry.module for entry in metadata.entry_points(group=ENTRY_POINT, name=name) if name not in BUILT_IN]
+
+
 def imported(name: str) -> Any:
     """What `module:attribute` names. An adapter's class stands for an instance of it."""
     if str(Path.cwd()) not in sys.path:  # As for `python -m`, a repository's own modules are found.

@@ -2,12 +2,13 @@
 
 import ast
 import hashlib
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -84,7 +85,7 @@ class _Walk:
         if others:
             self.code.packages[f"{origin.module} files"] = _digest(others)
         self.note_commit(origin)
-        for name in sorted({name for file in sources if follow for name in _imports(file)}):
+        for name in sorted({name for file in sources if follow for name in _imports(file, origin.root)}):
             if name.partition(".")[0] not in (*OWN, *sys.stdlib_module_names) and (imported := origin_of(name)):
                 if imported.installer:
                     self.require(imported.installer.name)
@@ -123,12 +124,17 @@ def _facts(name: str, import_path: tuple[str, ...]) -> tuple[str | None, list[Or
 def _files(origin: Origin) -> list[Path]:
     if origin.path.is_file():
         return [origin.path]
-    inside = ((file, file.relative_to(origin.path).parts) for file in sorted(origin.path.rglob("*")))
-    return [
-        file
-        for file, parts in inside
-        if not any(part.startswith(".") or part in ("__pycache__", "py.typed") for part in parts) and file.is_file()
-    ]
+    files, seen = [], set[Path]()
+    for folder, subfolders, names in os.walk(origin.path, followlinks=True):
+        is_new = (real := Path(folder).resolve()) not in seen  # A link may lead in a circle.
+        seen.add(real)
+        subfolders[:] = sorted(filter(_counts, subfolders)) if is_new else []
+        files += [Path(folder, name) for name in names if is_new and _counts(name)]
+    return sorted(file for file in files if file.is_file())
+
+
+def _counts(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__pycache__", "py.typed")
 
 
 def _digest(files: list[Path]) -> str:
@@ -150,11 +156,17 @@ def _as_imported(path: Path, digest: str) -> str:
     return digest if _FIRST_SEEN.setdefault(path, digest) == digest else UNKNOWN
 
 
-def _imports(file: Path) -> list[str]:
+def _imports(file: Path, root: Path) -> list[str]:
+    """By their absolute names: a relative import can reach a neighbour in a folder that is no package."""
+    package = ".".join(file.relative_to(root).parent.parts)
     try:
-        return _imports_in(file.read_bytes())
+        return [util.resolve_name(name, package) for name in _imports_in(file.read_bytes()) if _reaches(name, package)]
     except (OSError, SyntaxError, ValueError):  # Python could not import it either.
         return []
+
+
+def _reaches(name: str, package: str) -> bool:
+    return len(name) - len(name.lstrip(".")) <= (len(package.split(".")) if package else 0)
 
 
 @lru_cache(maxsize=4096)
@@ -165,5 +177,5 @@ def _imports_in(source: bytes) -> list[str]:
 def _imported_by(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and not node.level:
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from ("." * node.level + ".".join(filter(None, [node.module, alias.name])) for alias in node.names)

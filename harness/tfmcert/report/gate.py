@@ -41,8 +41,10 @@ def conclusion(outcome: GateOutcome) -> str:
         return "FAILED: the run is empty."
     if not outcome.passed:
         return f"FAILED: {sum(bool(setting.failures) for setting in outcome.settings)} of {settings}."
-    if all(len(setting.checks) == 1 for setting in outcome.settings):
+    if all(len(setting.checks) == 1 and not setting.baseline for setting in outcome.settings):
         return f"Passed: {settings} decided. With no thresholds and no baseline, nothing else was checked."
+    if all(len(setting.checks) == 1 for setting in outcome.settings):
+        return f"Passed: {settings} measured. Nothing that they hold is compared with a baseline."
     return f"Passed: {settings}."
 
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from tfmcert.measure.declarations import DERIVATIVES, TASKS, Measurement, Values
 from tfmcert.measure.subjects.given import GivenRows
 from tfmcert.measure.tracing import Reading, tracing
 from tfmcert.models.calls import package_call
+from tfmcert.models.model import only_network
 
 PREDICTIONS = "predictions"
 
@@ -28,10 +28,10 @@ def _read(case: Case) -> Values:
     fit = Refitter(lambda: model._member, X, X_query) if model and is_member else case.refitter
     # These readings only explain a failure, so a model that cannot give them loses nothing else.
     with suppress(AssumptionError), package_call():
-        if not (model or _network_in(fit.estimator)):
+        if not (model or only_network(fit.estimator)):
             return {}
         fit.afresh(case.context.labels)
-        if (network := model.network(fit.estimator) if model else _network_in(fit.estimator)) is None:
+        if (network := model.network(fit.estimator) if model else only_network(fit.estimator)) is None:
             return {}
         with tracing(network) as trace:
             predictions = fit.predict(X_query)
@@ -41,11 +41,6 @@ def _read(case: Case) -> Values:
         points[PREDICTIONS] = Reading().add(torch.from_numpy(predictions)).stored()
         return {"layers": _without_repeats(points), **_weights(network)} if trace.readings else {}
     return {}
-
-
-def _network_in(estimator: Any) -> torch.nn.Module | None:
-    held = (estimator, *getattr(estimator, "__dict__", {}).values())
-    return next((value for value in held if isinstance(value, torch.nn.Module)), None)
 
 
 def _without_repeats(points: dict[str, list[float]]) -> dict[str, list[float]]:

@@ -40,7 +40,7 @@ class Adapted(Subject):
         unread = () if self.as_ensemble else model.ensemble_only_options
         return Provenance(
             weights,
-            modules_of(model.adapter, *reached),
+            [*registry.named_in(model.name), *modules_of(model.adapter, *reached)],
             [model.adapter.package],
             model.device,
             adjustments=model.adjustments_of(default=self.as_ensemble),

@@ -1,6 +1,7 @@
 """Whatever `module:attribute` names: an adapter, an estimator, its class, or a function that makes one."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,7 @@ class Bare(Subject):
         except AttributeError:  # It is no scikit-learn estimator, or does not store its arguments.
             parameters = {}
         parts = [value for value in parameters.values() if hasattr(value, "fit") or callable(value)]
-        shown = {name: re.sub(r" at 0x\w+", "", f"{value!r:.80}") for name, value in parameters.items()}
+        shown = {name: _shown(value) for name, value in parameters.items()}
         return Provenance(
             Weights(kind="none", description="no checkpoint"),
             [*self.named_in, *modules_of(self.source, self._example, *parts)],
@@ -65,6 +66,11 @@ class Bare(Subject):
             return private_copy(self.source).set_params(**self.options)
         except (AttributeError, ValueError) as error:
             raise InputError(f"the estimator does not take these options ({summary(error)})") from error
+
+
+def _shown(value: Any) -> str:
+    text = re.sub(r" at 0x\w+", "", repr(value))
+    return text if len(text) <= 80 else f"{text[:70]}... {zlib.crc32(text.encode()):08x}"
 
 
 def _load(setting: "Setting") -> Subject:
