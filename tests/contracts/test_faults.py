@@ -30,7 +30,7 @@ class Sound:
 
     tfmcert_profile = dict(  # noqa: RUF012
         promises=[promise for promise in PROMISES if promise != "scikit-learn"],
-        accepts=INPUTS.keys() - {"invalid"},
+        accepts=INPUTS.keys() - {"invalid", "repeated"},
         routes={"cache": {"cache": True}},
         options={"ensemble": {"width": 1.2}},
         presets={"narrow": {"width": 0.8}},
@@ -46,6 +46,8 @@ class Sound:
         if not isinstance(X, pd.DataFrame):
             X = np.array(X)
             return np.column_stack([self.column(column) for column in X.T]) if X.dtype == object else X.astype(float)
+        if not X.columns.is_unique:
+            raise ValueError("two columns have one name")
         columns = [X[name] for name in (X if self.names_ is None else self.names_)]
         return np.column_stack([self.column(column) for column in columns])
 
@@ -358,7 +360,7 @@ def test_a_sound_estimator_keeps_every_contract_and_passes_its_script(sound):
     suite = suite_for(sound())
     report = suite.report(suite.selected())
     assert report.passed, report
-    assert Counter(each.status for each in report.contracts)["holds"] >= len(report.contracts) - 8
+    assert Counter(each.status for each in report.contracts)["holds"] >= len(report.contracts) - 9
     by_relation = {contract.relation: contract for contract in suite.selected() if "float64" not in contract.name}
     for contract in by_relation.values():
         if (outcome := suite.outcome(contract)).status == "holds" and "torch" not in contract.relation.__name__:

@@ -79,3 +79,32 @@ def untyped_cells(X: Any, y: Any, Q: Any) -> Data:
 def words_among_numbers(X: Any, y: Any, Q: Any) -> Data:
     X, Q = (part.assign(word=[1 if word == "red" else word for word in part["word"]]) for part in (X, Q))
     return X, y, Q
+
+
+@step("retyped")
+def empty_then_words(X: Any, y: Any, Q: Any) -> Data:
+    """A column is empty in the context, and so of floats, and has words in the queries."""
+    return X.assign(word=np.nan), y, Q
+
+
+@step("retyped")
+def constant_then_words(X: Any, y: Any, Q: Any) -> Data:
+    return X.assign(word=1.0), y, Q
+
+
+@step("retyped")
+def words_then_numbers(X: Any, y: Any, Q: Any) -> Data:
+    return X, y, Q.assign(word=np.arange(len(Q)))
+
+
+@step("unusual")
+def numbered_labels(X: Any, y: Any, Q: Any) -> Data:
+    """The columns are labelled by numbers that are not their positions."""
+    numbers = range(10 * X.shape[1], 0, -10)
+    return X.set_axis(numbers, axis=1), y, Q.set_axis(numbers, axis=1)
+
+
+@step("repeated")
+def repeated_labels(X: Any, y: Any, Q: Any) -> Data:
+    labels = [X.columns[-1], *X.columns[1:]]
+    return X.set_axis(labels, axis=1), y, Q.set_axis(labels, axis=1)

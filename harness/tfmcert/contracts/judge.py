@@ -14,7 +14,7 @@ from tfmcert.contracts.ambient import isolated
 from tfmcert.contracts.baseline import digest
 from tfmcert.contracts.contract import Contract, Data, Outcome, Pair, Status, Step, Variant
 from tfmcert.contracts.families.tables import well_formed
-from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, lacks_option, place, raiser
+from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, lacks_option, place
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.use import Use
 from tfmcert.errors import summary
@@ -133,10 +133,7 @@ class Judge:
             return Outcome(contract.name, "broken", detail=str(error))
         if contract.variant != Variant() and lacks_option(error):
             return Outcome(contract.name, "skipped", detail=f"this release lacks the option ({summary(error)})")
-        # A package may rule out a combination of its options, but what another library raises under them is a crash.
-        swept = bool(contract.variant.options) and contract.usual is None and isinstance(error, ValueError)
-        rules_out = swept and raiser(error) in self.subject.packages - {"sklearn"}
-        if (rules_out or needs - set(self.subject.profile.accepts)) and is_deliberate(error, needs):
+        if needs - set(self.subject.profile.accepts) and is_deliberate(error, needs):
             return Outcome(contract.name, "refused", detail=summary(error))
         if kind := self._not_taken(contract):
             status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"

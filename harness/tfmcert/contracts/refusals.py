@@ -23,6 +23,8 @@ INPUTS = {
     "text": "text and categories",
     "untyped": "words and numbers in one array",
     "jumbled": "words and numbers in one column",
+    "retyped": "a column of one type in the context and another in the queries",
+    "repeated": "two columns of one name",
     "dates": "dates",
     "names": "classes named by text",
     "column": "labels in a column",
@@ -36,7 +38,7 @@ STRICT = frozenset({"unusual", "featureless", "classes"})
 _ARRAY_LIBRARIES = {"numpy", "pandas", "scipy", "torch"}
 _ABOUT_A_SHAPE = re.compile(r"\b0 (feature|sample)|X has \d+ features|inconsistent numbers|Expected 2D")
 _ABOUT_A_CELL = re.compile(r"contains? (NaN|infinity|infs)")
-_NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for")
+_NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for|is not a valid")
 
 
 def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
@@ -49,10 +51,10 @@ def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
     finite = not needs & {"missing", "invalid"}
     misplaced = _ABOUT_A_SHAPE.search(message) or (finite and _ABOUT_A_CELL.search(message))
     explains = isinstance(error, ValueError | TypeError | AssertionError | RuntimeError) and bool(message)
-    return raised and explains and raiser(error) not in _ARRAY_LIBRARIES and not misplaced
+    return raised and explains and _raiser(error) not in _ARRAY_LIBRARIES and not misplaced
 
 
-def raiser(error: BaseException) -> str:
+def _raiser(error: BaseException) -> str:
     """The top-level package in which it was raised."""
     return innermost(error).tb_frame.f_globals.get("__name__", "").partition(".")[0]
 

@@ -11,6 +11,8 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from tfmcert.contracts import tables
 from tfmcert.contracts.contract import Contract, Outcome, Step, Variant
 from tfmcert.contracts.judge import Judge
@@ -82,6 +84,10 @@ class _Page:
                 return f"partial({', '.join([self.value(value.func), *self.keywords(value.keywords)])})"
             case float() if not math.isfinite(value):
                 return f"float('{value}')"
+            case np.random.Generator():  # The profiles' own are seeded with zero.
+                return "np.random.default_rng(0)"
+            case np.random.RandomState():
+                return "np.random.RandomState(0)"
             case PurePath():
                 return repr(str(value))
             case list() | tuple():

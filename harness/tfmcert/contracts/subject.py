@@ -28,7 +28,6 @@ class Subject:
         self.task: Task = task or ("classification" if _classifies(self.estimator) else "regression")
         if self.task == "regression" and _classifies(self.estimator):
             raise InputError(f"{type(self.estimator).__name__} is a classifier; its task is classification")
-        self.packages = packages_of(self.estimator)
         self.profile = find_profile(self.estimator, self.task)
         self.parameters = (
             self.profile.arguments(self.estimator) if self.profile.arguments else parameters(self.estimator)

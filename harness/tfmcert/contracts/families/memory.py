@@ -1,9 +1,8 @@
 """No memory: of earlier fits and calls, of other estimators, or of being copied."""
 
 import copy
-import inspect
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import SkipTest
 
@@ -99,12 +98,11 @@ def copied(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     return np.stack([use.ask(copy.deepcopy(model), Q), use.ask(model, Q)]), np.stack([expected, expected])
 
 
-def pickled(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+def pickled(use: Use, X: Any, y: Any, Q: Any, passed_in: Sequence[str] = ()) -> Pair:
     """A fitted estimator gives the same answers after a round trip through pickle."""
     unfitted = use.make()
-    arguments = inspect.signature(type(unfitted)).parameters
     try:
-        pickle.dumps([type(unfitted), *(getattr(unfitted, name, None) for name in arguments)])
+        pickle.dumps([type(unfitted), *(getattr(unfitted, name, None) for name in passed_in)])
     except (pickle.PicklingError, AttributeError) as error:
         raise SkipTest(f"its class or an argument cannot be imported by name ({error})") from error
     model = use.fit(X, y)
@@ -143,6 +141,12 @@ def own_copy(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     return use.ask(model, Q), expected
 
 
+def excused(subject: Subject) -> dict[str, list[str]]:
+    """The arguments that need not survive pickling. A caller may pass a lambda, but a package's own network must."""
+    given = [name for name, value in subject.parameters.items() if not isinstance(value, int | float | str | None)]
+    return {"passed_in": [] if subject.profile.arguments else [name for name in given if "__" not in name]}
+
+
 def contracts(subject: Subject) -> Iterator[Contract]:
     reloading = (refit, other_estimator, copied, copied_unfitted)
     for relation in (*reloading, refit_labels, earlier_calls, after_an_error):
@@ -157,9 +161,10 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         tables.named_classes,
     ):
         yield Contract(named("memory/refit-after", table), refit_after, arguments={"earlier": table})
-    yield Contract("memory/pickled/plain", pickled, reader=subject.full_reader, reloads=True)
-    yield Contract("memory/pickled/missing", pickled, (tables.missing,))
-    yield Contract("memory/pickled/mixed", pickled, (frames.mixed,))
+    own = excused(subject)
+    yield Contract("memory/pickled/plain", pickled, (), own, reader=subject.full_reader, reloads=True)
+    yield Contract("memory/pickled/missing", pickled, (tables.missing,), own)
+    yield Contract("memory/pickled/mixed", pickled, (frames.mixed,), own)
     yield Contract("memory/untouched/plain", untouched)
     for steps in (
         (tables.outliers,),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, named
 from tfmcert.contracts.families.equivariance import LABELS, label_units
-from tfmcert.contracts.families.memory import pickled, refit
+from tfmcert.contracts.families.memory import excused, pickled, refit
 from tfmcert.contracts.families.queries import alone, reordered
 from tfmcert.contracts.families.state import pandas_output
 from tfmcert.contracts.families.tables import repeatable, well_formed
@@ -38,7 +38,7 @@ def contracts(subject: Subject) -> Iterator[Contract]:
             Contract("alone", alone, (*rough, tables.duplicates)),
             Contract("reordered", reordered),
             Contract("refit", refit),
-            Contract("pickled", pickled),
+            Contract("pickled", pickled, (), excused(subject)),
             Contract("read-only", unchanged, (), {"change": forms.read_only}),
             replace(same((tables.whole,), forms.features_as("float32"), floor=SINGLE), name="float32"),
             replace(

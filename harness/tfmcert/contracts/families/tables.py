@@ -49,6 +49,10 @@ WORDS = (
     frames.only_words,
     frames.untyped_cells,
     frames.words_among_numbers,
+    frames.empty_then_words,
+    frames.constant_then_words,
+    frames.words_then_numbers,
+    frames.repeated_labels,
 )
 SMALL = {
     "one-row": ("tiny", dict(rows=1)),

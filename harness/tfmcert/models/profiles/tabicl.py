@@ -65,6 +65,7 @@ def saved(use: Use, X: Any, y: Any, Q: Any, **saving: bool) -> Pair:
     model = use.fit(X, y)
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.pkl"), **saving)
+        assert [path.name for path in Path(folder).iterdir()] == ["model.pkl"], "saving left another file behind"
         return use.ask(type(model).load(Path(folder, "model.pkl")), Q), use.ask(model, Q)
 
 
@@ -119,7 +120,7 @@ def profile(task: Task) -> Profile:
     averaged = dict(FIVE, average_logits=False) if task == "classification" else FIVE
     return Profile(
         promises=promises,
-        accepts=INPUTS.keys() - {"untyped", "jumbled", "invalid", "reordered", "mixing"},
+        accepts=INPUTS.keys() - {"repeated", "retyped", "untyped", "jumbled", "invalid", "reordered", "mixing"},
         routes={
             "kv-cache": Variant(dict(kv_cache=True), like=uncached),
             "repr-cache": Variant(dict(CHEAP, kv_cache="repr"), like=Variant(dict(CHEAP, kv_cache=False))),

@@ -25,6 +25,7 @@ from tfmcert.models.profiles.tabpfn_options import (
     configured,
     label_options,
     transformed,
+    unlisted_transforms,
 )
 from tfmcert.models.tabpfn_presets import RELEASED_PRESETS
 
@@ -77,6 +78,10 @@ def profile(task: Task) -> Profile:
         Contract("routes/member-by-member", outputs.in_chunks, (), dict(setting="max_batched_estimator_rows", value=0)),
     ]
     options = common_options() | {"fingerprint": fingerprint, "subsampled-rows": Variant(subsampled)}
+    own += [
+        Contract(f"options/transform-{name}-in-budget", repeatable, variant.table, variant=variant, rounding="none")
+        for name, variant in unlisted_transforms().items()
+    ]
     # Past 100 rows a column of few values is taken for categories, and past 500 columns each member sees a part.
     sizes = {
         "inferred-categories": Variant(released, table=(tables.discrete, tables.missing), size=dict(rows=110)),
@@ -109,7 +114,8 @@ def profile(task: Task) -> Profile:
     promises: dict[str, Any] = {promise: {} for promise in PROMISES if promise not in ("column-order", "class-order")}
     return Profile(
         promises=promises,
-        accepts=INPUTS.keys() - {"jumbled", "featureless", "classes", "invalid", "reordered", "tiny", "dates"},
+        accepts=INPUTS.keys()
+        - {"repeated", "jumbled", "featureless", "classes", "invalid", "reordered", "tiny", "dates"},
         routes=routes,
         options=options,
         presets=presets,

@@ -1,6 +1,9 @@
 """The options of TabPFN that the contracts sweep."""
 
-from typing import Any
+from typing import Any, get_args, get_type_hints
+
+import numpy as np
+from tabpfn.preprocessing import PreprocessorConfig
 
 from tfmcert.contracts import frames, tables
 from tfmcert.contracts.contract import Variant
@@ -18,6 +21,7 @@ TRANSFORMS = {
 IN_TORCH = ("uniform", "extrapolating", "scalers")
 ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_common_categories_shuffled")
 LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
+TUNING = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
 WORDS = (tables.missing, tables.discrete, frames.mixed, frames.missing_words)
 
 
@@ -39,7 +43,8 @@ def common_options() -> dict[str, Any]:
         for name in ("svd", "svd_quarter_components")
     ]
     narrow = [dict(name="quantile_uni", categorical_name="ordinal", max_features_per_estimator=3)]
-    tuning = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
+    seeded = configured(SUBSAMPLE_SAMPLES=0.8, **RELEASED_PRESETS["v3"]) | dict(tuning_config=TUNING)
+    declared = dict(categorical_features_indices=[4])
     return {
         "ensemble": Variant(as_given=("n_estimators",)),
         **{
@@ -64,15 +69,18 @@ def common_options() -> dict[str, Any]:
         "subsampled-share": configured(3, SUBSAMPLE_SAMPLES=0.5),
         # The constant column is dropped, which moves the declared one.
         "declared-categories": Variant(
-            dict(categorical_features_indices=[4], **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])),
+            dict(declared, **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])),
             table=(tables.discrete, tables.constant_column),
         ),
         "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,)),
+        "declared-empty-then-words": Variant(declared, table=(frames.mixed, frames.empty_then_words)),
+        "seeded-by-generator": seeded | dict(random_state=np.random.default_rng(0)),
+        "seeded-by-state": seeded | dict(random_state=np.random.RandomState(0)),
         "listed-rows": configured(SUBSAMPLE_SAMPLES=[list(range(30)), list(range(10, 40))]),
         "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
         "dates": Variant(configured(TRANSFORM_DATES=True), table=(frames.dates,)),
         "temperature": dict(softmax_temperature=0.5),
-        "tuned-temperature": dict(tuning_config=tuning),
+        "tuned-temperature": dict(tuning_config=TUNING),
         "averaged-logits": dict(average_before_softmax=True),
         "v3.5": configured(**RELEASED_PRESETS["v3.5"]),
     }
@@ -93,6 +101,19 @@ def class_options() -> dict[str, Any]:
         "balanced": dict(balance_probabilities=True),
         "majority-downsampled": configured(SUBSAMPLE_SAMPLES=32, SAMPLE_SUBSAMPLING_METHOD="majority_downsample"),
         "subsampled-rare-class": Variant(configured(4, SUBSAMPLE_SAMPLES=12), table=(tables.rare_class,)),
+        "tuned-rare-class": Variant(dict(tuning_config=dict(TUNING, tuning_n_folds=2)), table=(tables.rare_class,)),
         "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
         "many-classes": Variant(size=dict(rows=80, classes=12)),
+    }
+
+
+def unlisted_transforms() -> dict[str, Variant]:
+    """Every other transform that this release offers, with too small a budget of columns for what it may add."""
+    offered = get_args(get_type_hints(PreprocessorConfig)["name"])
+    listed = {name for names in TRANSFORMS.values() for name in names}
+    names = [name for name in offered if name not in listed and not name.startswith("kdi_alpha")]
+    member = dict(categorical_name="ordinal", max_features_per_estimator=3)
+    return {
+        name: Variant(configured(1, PREPROCESS_TRANSFORMS=[dict(member, name=name)]), table=(tables.discrete,))
+        for name in names
     }

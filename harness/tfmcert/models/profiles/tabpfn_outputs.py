@@ -47,12 +47,18 @@ def logits(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 
 
 def saved(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """An estimator whose fitted state is saved and loaded gives the same answers, and so does the original."""
+    """A fitted state that is saved and loaded gives the same answers, as does the original. No other file changes."""
     model = use.fit(X, y)
     expected = use.ask(model, Q)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_fit_state(Path(folder, "model.tabpfn_fit"))
-        loaded = type(model).load_from_fit_state(Path(folder, "model.tabpfn_fit"), device=model.device)
+    with tempfile.TemporaryDirectory(suffix=".tabpfn_fit") as folder:
+        path = Path(folder, "model.tabpfn_fit")
+        neighbours = {path.with_suffix(suffix) for suffix in ("", ".zip", ".tmp")}
+        for neighbour in neighbours:
+            neighbour.write_text("kept")
+        model.save_fit_state(path)
+        assert set(Path(folder).iterdir()) == {path, *neighbours}, "saving removed a neighbouring file, or left one"
+        assert all(each.read_bytes() == b"kept" for each in neighbours), "saving overwrote a neighbouring file"
+        loaded = type(model).load_from_fit_state(path, device=model.device)
     return [use.ask(loaded, Q), use.ask(model, Q)], [expected, expected]
 
 
