@@ -50,7 +50,7 @@ class _Recorder(EagerAttention):
     def note_saved(self, size: int) -> None:
         self._footprint.saved += size
 
-    def attend(self, *inputs: Any) -> torch.Tensor:  # type: ignore[override]
+    def attend(self, *inputs: Any) -> torch.Tensor:
         return attend_in_tiles(self.run, self._tile_bytes, *inputs)
 
     def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
