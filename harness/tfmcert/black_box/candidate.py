@@ -101,7 +101,7 @@ class Candidate:
 
     def came_back(self, copies: Array) -> Mask:
         """Where every copy has the contrast's sign and over half its size."""
-        kept: Mask = (self.values(copies) * np.sign(self.value) > np.abs(self.value) / 2).all(axis=0)
+        kept: Mask = np.all(self.values(copies) * np.sign(self.value) > np.abs(self.value) / 2, axis=0)
         return self.large & kept
 
     def evidence(self, copies: Array, deviation: Array, freedom: int) -> Evidence:

@@ -109,19 +109,20 @@ class Search:
         """Fit one more fixed-weight contrast, and say whether there was one."""
         if not self.diameters:
             return False
-        contrast: Contrast | None = self.diameters.pop(0)
+        contrast = self.diameters.pop(0)
         if not self.refuses_new_values:
             try:
                 self._values([contrast])
             except AssumptionError:
                 self.refuses_new_values = True
         if self.refuses_new_values:
-            affordable = self._left >= CORNERS - 1 + CORNERS * MIN_COPIES
-            contrast = designs.three_labels(self.y, self.stream) if affordable else None
-        if contrast:
+            is_affordable = self._left >= CORNERS - 1 + CORNERS * MIN_COPIES
+            if not (is_affordable and (arrangements := designs.three_labels(self.y, self.stream))):
+                return False
+            contrast = arrangements
             self._values([contrast])
-            self.linear.append(contrast)
-        return contrast is not None
+        self.linear.append(contrast)
+        return True
 
     def _extend_linear(self, noise: float) -> None:
         """Once a contrast is promising, one more copy of it is worth more than another contrast."""

@@ -80,7 +80,7 @@ def _with_a_slope(candidate: Candidate, path: Path, copies: Array, least_slope: 
     is_flat = (path.moves(values, 1) < staircases.FLAT) | (
         np.abs(np.diff(values, axis=0)) < least_slope * path.line.step
     )
-    on_step = is_flat.any(axis=0)
+    on_step: Mask = np.any(is_flat, axis=0)
     on_grid = staircases.is_on_grid(candidate.all_values, candidate.value, least_slope * path.line.step, ~on_step)
     return candidate.about_mean(copies).without(on_step | on_grid)
 
