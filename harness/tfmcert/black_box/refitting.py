@@ -156,10 +156,9 @@ def private_copy(estimator: Any) -> Any:
         except TfmcertError:
             raise
         except (Exception, SystemExit) as error:
-            name = getattr(estimator, "__name__", type(estimator).__name__)
-            raise InputError(
-                f"{name}() failed ({summary(error)}); a factory must take no arguments and return an estimator"
-            ) from error
+            name = getattr(getattr(estimator, "func", estimator), "__name__", type(estimator).__name__)
+            advice = "; a factory must take no arguments" * _needs_arguments(estimator)
+            raise InputError(f"{name}() failed ({summary(error)}){advice}") from error
     else:
         try:
             made = copy.deepcopy(estimator)
@@ -170,6 +169,14 @@ def private_copy(estimator: Any) -> Any:
     if not (hasattr(made, "fit") and (hasattr(made, "predict") or hasattr(made, "predict_proba"))):
         raise InputError(f"an estimator needs fit and predict, and {type(made).__name__} lacks them")
     return made
+
+
+def _needs_arguments(factory: Any) -> bool:
+    try:
+        parameters = inspect.signature(factory).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
 def _parameters(estimator: Any) -> dict[str, Any]:
