@@ -24,6 +24,8 @@ from tfmcert.runs.releases.jobs import JOB, RUN, WITNESS, Job, Witness, stamp
 from tfmcert.store.files import write_text
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
+VOUCHED = ("weights", "code")
+"""A record may not know a bare estimator's weights, or a plain folder's version. The witness watches their files."""
 SYSTEM = ("/proc/", "/sys/", "/dev/")
 
 
@@ -67,7 +69,7 @@ def measure(folder: Path) -> None:
     exit_code = TfmcertError.exit_code
     try:
         with watching_files() as opened:
-            tally = runner.run(settings_of(job), folder / RUN, say=print, vouched=("weights",))
+            tally = runner.run(settings_of(job), folder / RUN, say=print, vouched=VOUCHED)
         error, exit_code = None, tally.exit_code
     except TfmcertError as failure:
         error, exit_code = str(failure), failure.exit_code
