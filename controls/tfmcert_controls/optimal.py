@@ -69,7 +69,7 @@ def _sample_outliers(family: Family, labels: Array, randomness: Randomness) -> A
 def _bordered_inverse(covariance: Array) -> Array:
     bordered = np.pad(covariance[:ROWS, :ROWS], (0, 1), constant_values=1.0)
     bordered[-1, -1] = 0.0
-    return np.linalg.inv(bordered)
+    return np.linalg.inv(bordered).astype(np.float64)
 
 
 def _bordered_across(covariance: Array) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tfmcert.data.stream import Stream
 from tfmcert.derivatives.products import LabelFunction, predictions_at, to_numpy
@@ -35,7 +36,7 @@ def response(g: LabelFunction, y: torch.Tensor, seed: int) -> float:
     """|g(i and j) - g(i) - g(j) + g(neither)| over |g(i) - g(neither)|, each norm over the pairs and the queries."""
     labels, stream = to_numpy(y), Stream(seed)
 
-    def bumped(rows: Array) -> Array:
+    def bumped(rows: NDArray[np.intp]) -> Array:
         moved = labels + STEP * labels.std() * np.isin(np.arange(len(labels)), rows)
         restored = labels.mean() + (moved - moved.mean()) * labels.std() / moved.std()
         return predictions_at(g, torch.as_tensor(restored).to(y))
