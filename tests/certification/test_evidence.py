@@ -40,10 +40,12 @@ def test_an_inner_offset_raises_the_floor_and_hides_no_real_interaction(y, route
     assert [result.x_sep_lower > result.floor for result in results] == [False, False, True]
 
 
-@pytest.mark.parametrize(("seed", "cause"), [(2770, "raw units"), (3129, "small detach")])
-def test_smooth_errors_that_repeat_at_fresh_labels_are_not_joint(seed, cause):
+@pytest.mark.parametrize(
+    ("seed", "cause"), [(2770, "raw units"), (3129, "small detach"), (12709, "small detach"), (13464, "offset twin")]
+)
+def test_errors_that_pass_one_test_of_evidence_fail_another(seed, cause):
     found = derivative_nulls.trial(seed)
-    assert (found.hazard, found.verdict) == (cause, "undecided")
+    assert (found.hazard, found.is_false) == (cause, False)
 
 
 def test_labels_that_miss_the_sphere_by_a_coarser_rounding_are_not_joint(y):

@@ -50,8 +50,10 @@ class FiniteMoves:
         rounding, moves = MARGIN * self._audit.roundoff * self._audit.levels[query], []
         if certificate * self._audit.spread**2 <= rounding / 4:
             return  # the predictions are too coarse to show it
+        # Cancellation can leave more than that, which still denies a certificate far above it.
+        noise = max(rounding, min(SHORTFALL**2 * rounding, certificate * self._audit.spread**2 / SHORTFALL**2))
         for values, reach in map(contrast, range(DENIALS)):
-            if not values[query] <= rounding:
+            if not values[query] <= noise:
                 return
             moves.append((values[query], certificate * reach))
         found, expected = (norm(column) for column in np.transpose(moves))

@@ -87,7 +87,8 @@ class Floors:
             if certificate <= floor:
                 continue
             shown = self._shown_by_gradients(query, residual)
-            if shown > MARGIN or (change := self._replay(query, seen, residual, certificate, shown)) < 1 / MARGIN:
+            confirmed = shown > MARGIN and certificate > self._audit.slope_gaps[query]
+            if confirmed or (change := self._replay(query, seen, residual, certificate, shown)) < 1 / MARGIN:
                 require_support(query, certificate)
                 break
             floor, self.raised = MARGIN * min(change, 1.0) * certificate, True
@@ -97,8 +98,11 @@ class Floors:
         """Return the evidence in the audit's products, over their distance from differences of the gradient.
 
         Differences divide rounding by a small step, and lack what an offset swallowed, so noise cannot match them.
+        The mix's evidence alone shows that some query has the curvature. The distance holds every query's error,
+        so one query's evidence is held to its part of the margin, and at least to twice the distance.
         """
-        audit, own = self._audit, self._mix.weights[query] * self._products[query]
+        audit = self._audit
+        own = min(self._mix.count, MARGIN / 2) * self._mix.weights[query] * self._products[query]
         shown = min(norm(residual(Seen(audit.space, audit.directions, products))) for products in (own, self._mixed))
         if self._gap / 4 < shown <= MARGIN * self._gap:  # a near miss, which is worth four more gradients
             self._gap = min(self._gap, audit.distance_at_longer_step(self._mix, self._mixed))

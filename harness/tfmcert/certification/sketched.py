@@ -70,8 +70,8 @@ class _Sketcher:
             sketches.append(self._sketch(derivatives, query, first_round, stop_above))
             if stop_above == 0 and sketches[-1].estimate is None:
                 break
-        while adaptive and (query := self._loosest(sketches)) is not None:
-            sketches[query] = self._sketch(derivatives, query, budget, None, sketches[query])
+        while adaptive and (loosest := self._loosest(sketches)) is not None:
+            sketches[loosest] = self._sketch(derivatives, loosest, budget, None, sketches[loosest])
         self._progress(1.0)
         return sketches
 
