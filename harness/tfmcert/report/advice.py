@@ -29,5 +29,5 @@ def next_steps(setting: SettingOutcome) -> list[str]:
             steps.append("The two sides ran on different machines or precisions; tfmcert compare runs both on one.")
         if "adjustments" in setting.differences.moved:
             steps.append("tfmcert now sets the model up otherwise; make the baseline again from the good release.")
-        steps.append("If the change is meant, accept it with tfmcert gate --update-baseline.")
+        steps.append("If the change is meant, it is the new baseline; tfmcert gate --update-baseline stores one.")
     return steps or [BY_KIND["thresholds"]]
