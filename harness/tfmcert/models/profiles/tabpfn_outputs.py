@@ -50,13 +50,18 @@ def saved(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """A fitted state that is saved and loaded gives the same answers, as does the original. No other file changes."""
     model = use.fit(X, y)
     expected = use.ask(model, Q)
-    with tempfile.TemporaryDirectory(suffix=".tabpfn_fit") as folder:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tabpfn_fit")
         neighbours = {path.with_suffix(suffix) for suffix in ("", ".zip", ".tmp")}
         for neighbour in neighbours:
             neighbour.write_text("kept")
+        # A folder may be named like the file, and must then be left as it is too.
+        (inner := Path(folder, "inner.tabpfn_fit")).mkdir()
         model.save_fit_state(path)
-        assert set(Path(folder).iterdir()) == {path, *neighbours}, "saving removed a neighbouring file, or left one"
+        model.save_fit_state(inner / path.name)
+        assert set(Path(folder).iterdir()) == {path, inner, *neighbours}, (
+            "saving removed a neighbouring file, or left one"
+        )
         assert all(each.read_bytes() == b"kept" for each in neighbours), "saving overwrote a neighbouring file"
         loaded = type(model).load_from_fit_state(path, device=model.device)
     return [use.ask(loaded, Q), use.ask(model, Q)], [expected, expected]
