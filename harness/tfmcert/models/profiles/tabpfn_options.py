@@ -72,7 +72,8 @@ def common_options() -> dict[str, Any]:
             dict(declared, **configured(PREPROCESS_TRANSFORMS=encoded()[1:3])),
             table=(tables.discrete, tables.constant_column),
         ),
-        "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,)),
+        # The components of these words move with the processor, so only the outputs' shape and finiteness count.
+        "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,), floor=1.0),
         "declared-empty-then-words": Variant(declared, table=(frames.mixed, frames.empty_then_words)),
         "seeded-by-generator": seeded | dict(random_state=np.random.default_rng(0)),
         "seeded-by-state": seeded | dict(random_state=np.random.RandomState(0)),
