@@ -75,7 +75,8 @@ class FiniteDifferences:
         ]
         wrong = ~(gaps <= allowed + 4 * np.fmin.reduce(errors))
         scale = np.maximum(_row_norms(claimed), gaps)
-        return Comparison(gaps, float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0)))
+        with np.errstate(invalid="ignore"):  # an infinite gap counts as a whole one
+            return Comparison(gaps, float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0)))
 
 
 def _row_norms(rows: Array) -> Array:
