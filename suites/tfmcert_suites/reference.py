@@ -16,7 +16,14 @@ Options are keys of a [grid](gating.md#grid-files). Any figure can be bounded wi
 which also asks for its measurement. A figure is a mean over the queries, and a setting's is the mean over its contexts
 unless its row says otherwise.
 """
-AVERAGED = {"mean": "", "error": "pooled", "freedom": "pooled", "sum": "summed", "lowest": "the lowest", "highest": "the highest"}
+AVERAGED = {
+    "mean": "",
+    "error": "pooled",
+    "freedom": "pooled",
+    "sum": "summed",
+    "lowest": "the lowest",
+    "highest": "the highest",
+}
 
 
 def page() -> str:

@@ -35,7 +35,9 @@ def test_a_planted_pair_of_rows_is_found(y):
 
 
 def test_each_statistic_orders_the_controls(task):
-    shapes = {kind: [asdict(control_residuals(kind, *task, seed).shape()) for seed in range(5)] for kind in COMPUTATIONS}
+    shapes = {
+        kind: [asdict(control_residuals(kind, *task, seed).shape()) for seed in range(5)] for kind in COMPUTATIONS
+    }
     inference, local, mixed, link = (
         {name: np.median([shape[name] for shape in drawn]) for name in drawn[0]} for drawn in shapes.values()
     )

@@ -141,7 +141,7 @@ def chart(runs: Runs, figures: Sequence[str] = ()) -> Figure:
         picture = Figure((3.8 * columns, 2.7 * rows + 0.5), layout="constrained")
         for index, name in enumerate(names, start=1):
             history.draw(name, picture.add_subplot(rows, columns, index, title=_title(name)))
-        lines = {line.get_label(): line for axes in picture.axes for line in axes.get_legend_handles_labels()[0]}
+        lines = {str(line.get_label()): line for axes in picture.axes for line in axes.get_legend_handles_labels()[0]}
         if 1 < len(lines) <= len(COLOURS):
             picture.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
     return picture
