@@ -88,7 +88,8 @@ class Floors:
                 continue
             shown = self._shown_by_gradients(query, residual)
             confirmed = shown > MARGIN and certificate > self._audit.slope_gaps[query]
-            if confirmed or (change := self._replay(query, seen, residual, certificate, shown)) < 1 / MARGIN:
+            miss = min(NEAR, certificate / hessian_norm)
+            if confirmed or (change := self._replay(query, seen, residual, certificate, shown, miss)) < 1 / MARGIN:
                 require_support(query, certificate)
                 break
             floor, self.raised = MARGIN * min(change, 1.0) * certificate, True
@@ -108,17 +109,19 @@ class Floors:
             self._gap = min(self._gap, audit.distance_at_longer_step(self._mix, self._mixed))
         return shown / self._gap if self._gap else inf if shown else 0.0
 
-    def _replay(self, query: int, seen: Seen, residual: Residual, certificate: float, shown: float) -> float:
+    def _replay(
+        self, query: int, seen: Seen, residual: Residual, certificate: float, shown: float, miss: float
+    ) -> float:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
         witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
-        change = _change(self._subject, query, witness, residual, FAR, RELATED)
+        change = _change(self._subject, query, witness, residual, FAR, miss, RELATED)
         # An offset can swallow the near step. It then parts both derivatives from their differences by more than
         # the evidence that it makes, so the near step counts only where one of them rules that out.
         not_swallowed = certificate > MARGIN * slope_gap or (
             change < RELATED and (certificate > slope_gap or shown > 1)
         )
         if change >= 1 / MARGIN and not_swallowed:
-            return min(change, _change(self._subject, query, witness, residual, NEAR, 1 / MARGIN))
+            return min(change, _change(self._subject, query, witness, residual, NEAR, miss, 1 / MARGIN))
         return change
 
 
@@ -136,16 +139,22 @@ def _witness(seen: Seen, residual: Residual) -> Seen:
     return Seen(seen.space, seen.directions @ pair, seen.products @ pair)
 
 
-def _change(subject: Audited, query: int, witness: Seen, residual: Residual, step: float, limit: float) -> float:
+def _change(
+    subject: Audited, query: int, witness: Seen, residual: Residual, step: float, miss: float, limit: float
+) -> float:
     """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
 
     Each point has its own corrections, so the null part of the Hessian cancels however much it varies. Real
     evidence then changes in proportion to the step, and noise is drawn anew. A change of `limit` ends the search.
+
+    On the sphere a mean or a variance keeps its value, and so its rounding. Each point therefore also misses the
+    sphere by up to `miss`, the error in those two that could have made the evidence.
     """
     audit, generator, reference, worst = subject.audit, np.random.default_rng(0), residual(witness), 0.0
     selected = np.eye(len(audit.sizes))[query]
     for _ in range(REPLAYS):
-        labels = _moved(subject, step, generator)
+        labels, (shift, stretch) = _moved(subject, step, generator), generator.uniform(-miss, miss, 2)
+        labels = labels + shift * audit.spread + stretch * (labels - labels.mean())
         space = TangentSpace(audit.as_labels(labels))
         left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
         directions = left @ right  # the nearest orthonormal ones that are tangent there
