@@ -41,7 +41,14 @@ def test_an_inner_offset_raises_the_floor_and_hides_no_real_interaction(y, route
 
 
 @pytest.mark.parametrize(
-    ("seed", "cause"), [(2770, "raw units"), (3129, "small detach"), (12709, "small detach"), (13464, "offset twin")]
+    ("seed", "cause"),
+    [
+        (2770, "raw units"),
+        (3129, "small detach"),
+        (12709, "small detach"),
+        (13464, "offset twin"),
+        (13012, "variance by squares"),
+    ],
 )
 def test_errors_that_pass_one_test_of_evidence_fail_another(seed, cause):
     found = derivative_nulls.trial(seed)
