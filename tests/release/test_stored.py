@@ -10,10 +10,16 @@ from sklearn.linear_model import HuberRegressor
 
 import tfmcert
 from tfmcert.assertions import Assertions
+from tfmcert.gate.first_layer import locate
 from tfmcert.grid.reading import read_grid
+from tfmcert.measure.record import Record
+from tfmcert.store import files
+from tfmcert.store.baselines import Baseline
+from tfmcert.store.folder import Manifest, read_run
 from tfmcert_controls import coupled, standardized
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 X, y = np.sin(np.arange(54.0).reshape(18, 3) ** 2), standardized(torch.arange(16.0, dtype=torch.float64) ** 2)
 SUBJECTS = {
     "model": lambda: (tfmcert.label_map("tabicl-v2", X[2:], y.numpy(), X[:2], weights="miniature"),),
@@ -36,3 +42,15 @@ def test_every_grid_key_keeps_its_meaning():
     released = json.loads((FORMAT_1 / "every-key.json").read_text())
     for setting, stored in zip(read_grid(FORMAT_1 / "every-key.toml"), released, strict=True):
         assert holds(setting.model_dump(mode="json"), stored), setting.name
+
+
+def test_format_2_opens_whole_and_an_unchanged_miniature_passes_against_it(cli, tmp_path):
+    documents = [(FORMAT_2 / "baseline.json", Baseline), (FORMAT_2 / "run/run.json", Manifest)]
+    for path, kind in documents + [(path, Record) for path in FORMAT_2.glob("run/records/*")]:
+        assert files.read(path, kind).model_dump(mode="json", exclude_unset=True) == json.loads(path.read_text())
+    assert cli("run", FORMAT_2 / "grid.toml", "--out", tmp_path).code == 0
+    for run in (FORMAT_2 / "run", tmp_path):
+        gated = cli("gate", run, "--baseline", FORMAT_2 / "baseline.json")
+        assert gated.code == 0, gated.out
+    then, now = (read_run(run)[0].records[0].result for run in (FORMAT_2 / "run", tmp_path))
+    assert locate(then, now).place is None
