@@ -12,6 +12,7 @@ import torch
 from scipy.special import softmax
 from scipy.stats import norm
 
+from tfmcert.contracts.ambient import isolated
 from tfmcert.contracts.contract import Variant
 from tfmcert.contracts.known import matches
 from tfmcert.contracts.profile import PROMISES
@@ -342,7 +343,8 @@ def predict_proba__favours_the_first_class(self, sound, Q):
 def run(source):
     assert "tfmcert" not in source.replace(__name__, "")
     with warnings.catch_warnings(action="ignore"), sklearn.config_context():
-        exec(source, {})
+        with isolated():  # A script is meant for a process of its own, and sets what it likes.
+            exec(source, {})
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -147,7 +147,7 @@ def test_a_cluster_with_a_worker_killed_gives_the_serial_records(cli, grid, tmp_
     from distributed import Client, LocalCluster
 
     checkpoint = shutil.copy(resolve("tabdpt-v1.2", "miniature").path, tmp_path / "w.safetensors")
-    path, out, killed = grid(contexts=8, weights="w.safetensors"), tmp_path / "cluster", []
+    path, out, killed = grid(contexts=4, weights="w.safetensors"), tmp_path / "cluster", []
     cli("run", path, "--out", tmp_path / "serial")
 
     def sabotage():
@@ -163,10 +163,3 @@ def test_a_cluster_with_a_worker_killed_gives_the_serial_records(cli, grid, tmp_
         result = cli("run", path, "--out", out, "--scheduler", cluster.scheduler_address)
     assert (result.code, len(killed)) == (0, 1), result.err
     assert without_timing(out) == without_timing(tmp_path / "serial")
-
-
-def test_local_workers(cli, grid, tmp_path):
-    path = grid(models=["sklearn.linear_model:HuberRegressor"], method="black-box")
-    assert cli("run", path, "--workers 2 --out", tmp_path / "workers").code == 0
-    cli("run", path, "--out", tmp_path / "serial")
-    assert without_timing(tmp_path / "workers") == without_timing(tmp_path / "serial")

@@ -34,6 +34,14 @@ def transformed(names: tuple[str, ...], **config: Any) -> dict[str, Any]:
     return configured(len(names), PREPROCESS_TRANSFORMS=members, **config)
 
 
+def tuned(options: dict[str, Any], **rest: Any) -> Variant:
+    """The temperature is the best of a grid with steps of 0.01, so another processor can tip a near tie by one step.
+
+    That moves a probability by up to 0.004, and a baseline's four projections can read it as twice that.
+    """
+    return Variant(options, floor=0.01, **rest)
+
+
 def common_options() -> dict[str, Any]:
     def encoded(**member: Any) -> list[dict[str, Any]]:
         return [dict(name="none", categorical_name=name, **member) for name in ENCODINGS]
@@ -75,13 +83,13 @@ def common_options() -> dict[str, Any]:
         # The components of these words move with the processor, so only the outputs' shape and finiteness count.
         "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,), floor=1.0),
         "declared-empty-then-words": Variant(declared, table=(frames.mixed, frames.empty_then_words)),
-        "seeded-by-generator": seeded | dict(random_state=np.random.default_rng(0)),
-        "seeded-by-state": seeded | dict(random_state=np.random.RandomState(0)),
+        "seeded-by-generator": tuned(seeded | dict(random_state=np.random.default_rng(0))),
+        "seeded-by-state": tuned(seeded | dict(random_state=np.random.RandomState(0))),
         "listed-rows": configured(SUBSAMPLE_SAMPLES=[list(range(30)), list(range(10, 40))]),
         "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
         "dates": Variant(configured(TRANSFORM_DATES=True), table=(frames.dates,)),
         "temperature": dict(softmax_temperature=0.5),
-        "tuned-temperature": dict(tuning_config=TUNING),
+        "tuned-temperature": tuned(dict(tuning_config=TUNING)),
         "averaged-logits": dict(average_before_softmax=True),
         "v3.5": configured(**RELEASED_PRESETS["v3.5"]),
     }
@@ -102,7 +110,7 @@ def class_options() -> dict[str, Any]:
         "balanced": dict(balance_probabilities=True),
         "majority-downsampled": configured(SUBSAMPLE_SAMPLES=32, SAMPLE_SUBSAMPLING_METHOD="majority_downsample"),
         "subsampled-rare-class": Variant(configured(4, SUBSAMPLE_SAMPLES=12), table=(tables.rare_class,)),
-        "tuned-rare-class": Variant(dict(tuning_config=dict(TUNING, tuning_n_folds=2)), table=(tables.rare_class,)),
+        "tuned-rare-class": tuned(dict(tuning_config=dict(TUNING, tuning_n_folds=2)), table=(tables.rare_class,)),
         "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
         "many-classes": Variant(size=dict(rows=80, classes=12)),
     }
