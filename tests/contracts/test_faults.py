@@ -342,9 +342,8 @@ def predict_proba__favours_the_first_class(self, sound, Q):
 
 def run(source):
     assert "tfmcert" not in source.replace(__name__, "")
-    with warnings.catch_warnings(action="ignore"), sklearn.config_context():
-        with isolated():  # A script is meant for a process of its own, and sets what it likes.
-            exec(source, {})
+    with isolated():  # A script is meant for a process of its own, and sets what it likes.
+        exec(source, {})
 
 
 @pytest.mark.parametrize("name", FAULTS)
