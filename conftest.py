@@ -1,10 +1,11 @@
-"""Keeps every test in this repository on loopback, and away from the user's caches."""
+"""Keeps every test in this repository repeatable, on loopback, and away from the user's caches."""
 
 import socket
 import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 pytest_plugins = ["pytester"]
 
@@ -22,6 +23,10 @@ def pytest_configure(config):
     patch.setenv("HF_HUB_OFFLINE", "1")
     Path(home.name, "openml").mkdir()
     Path(home.name, "openml", "config").write_text("connection_n_retries=1\n")
+
+    # Hypothesis mixes in constants from whichever modules are loaded, so even derandomized tests would draw by the
+    # order in which a worker happened to get its tests.
+    patch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)
 
     look_up = socket.getaddrinfo
 
