@@ -115,6 +115,9 @@ class Floors:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
         witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
         change = _change(self._subject, query, witness, residual, FAR, miss, RELATED)
+        if 1 / MARGIN <= change < 2 / MARGIN:
+            # This is a near miss. Real evidence changes in proportion to the step, so half the step settles it.
+            change = min(change, _change(self._subject, query, witness, residual, FAR / 2, miss, 1 / MARGIN))
         # An offset can swallow the near step. It then parts both derivatives from their differences by more than
         # the evidence that it makes, so the near step counts only where one of them rules that out.
         not_swallowed = certificate > MARGIN * slope_gap or (
