@@ -75,6 +75,51 @@ def test_products_keep_to_a_budget_that_the_whole_graph_would_break(y, rows, lay
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)
 
 
+UP, GATE, DOWN = fixed(512, 4), fixed(512, 4).flip(0), fixed(4, 512) / 32
+
+
+def halves(h):
+    first, second = F.linear(h, torch.cat([UP, GATE])).chunk(2, -1)
+    return F.linear(F.silu(first) * second, DOWN)
+
+
+FEED_FORWARD = {
+    "plain": lambda h: h + F.linear(F.gelu(F.linear(h, UP, UP[:, 0])), DOWN),
+    "gated": lambda h: h + F.linear(F.silu(F.linear(h, UP)) * F.linear(h, GATE), DOWN),
+    "in halves": lambda h: h + halves(h),
+    "added in place": lambda h: h.add_(F.linear(F.linear(h, UP).tanh() * UP[:, 1], DOWN)),
+    "transposed": lambda h: F.linear(F.gelu(F.linear(h.transpose(0, 1), UP)), DOWN).view(-1, 3, 4).transpose(0, 1),
+}
+
+
+def with_wide_layers(layer):
+    def g(y):
+        h = fixed(3, 101, 4) + F.pad(y, (0, 101 - len(y)))[:, None]
+        for _ in range(2):
+            h = F.layer_norm(layer(h + h.mean(1, keepdim=True)), [4])
+        return h[0, -2:, 0]
+
+    return g
+
+
+@pytest.mark.parametrize("layer", FEED_FORWARD)
+def test_a_wide_feed_forward_layer_is_taken_a_few_rows_at_a_time(y, layer):
+    g = with_wide_layers(FEED_FORWARD[layer])
+    with Peak() as whole:
+        _, expected = products(g, y)
+    with memory.limited(budget := 5 * memory.estimate(g, y).footprint.largest), Peak() as bounded:
+        _, found = products(g, y)
+    assert bounded.most < budget < whole.most
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("across", [lambda u: u.cumsum(1), lambda u: u * u.mean(1, keepdim=True), lambda u: u * u[0]])
+def test_a_layer_that_mixes_its_rows_is_not_split(y, across):
+    g = with_wide_layers(lambda h: F.linear(across(F.linear(h, UP)).tanh(), DOWN))
+    with memory.limited(5 * memory.estimate(g, y).footprint.largest), pytest.raises(UnavailableError, match="GiB; use"):
+        products(g, y)
+
+
 @pytest.mark.parametrize("model", ["tabicl-v2", "tabpfn-v2.6", "tabpfn-v3", "tabdpt-v1.2", "tabfm"])
 def test_every_miniature_has_the_same_products_in_blocks(task, model):
     X, y, X_query = task

@@ -12,6 +12,7 @@ from tfmcert.derivatives.attention import EagerAttention, score_bytes
 from tfmcert.derivatives.bounded.planning import Plan, plan
 from tfmcert.derivatives.bounded.program import NotReplayableError, Program
 from tfmcert.derivatives.bounded.recording import record_program
+from tfmcert.derivatives.bounded.rows import tiled_by_rows
 from tfmcert.derivatives.evaluation import LabelFunction, evaluate
 from tfmcert.derivatives.footprint import Footprint, Order, attend_in_tiles, dropping_saved
 from tfmcert.derivatives.limits import free_bytes
@@ -20,7 +21,7 @@ from tfmcert.errors import InputError, UnavailableError, summary
 
 USABLE = 0.8
 TILES = 64
-"""One tile of attention scores takes at most the budget over this."""
+"""One tile of attention scores, or of a feed-forward layer, takes at most the budget over this."""
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,13 @@ def plan_within_budget(g: LabelFunction, y: torch.Tensor, order: Order, *, block
         if estimate(g, y).differentiates:
             raise NotReplayableError("it takes derivatives of its own")
         program = record_program(g, y, block_scores=block_scores, tile_bytes=room // TILES)
-    chosen = plan(program, order, room)
+    chosen, whole = plan(program, order, room), estimate(g, y).footprint
     if chosen.needed > room:
-        raise _too_large(y, order, min(chosen.needed, estimate(g, y).footprint.needed(order)), "fewer rows")
+        program = tiled_by_rows(program, room // TILES)
+        chosen = plan(program, order, room)
+    # Passes without derivatives run the map as it is written, with its largest results whole.
+    if (needed := max(chosen.needed, whole.passing(1))) > room:
+        raise _too_large(y, order, min(needed, whole.needed(order)), "fewer rows")
     return program, chosen
 
 

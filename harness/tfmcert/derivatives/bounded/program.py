@@ -29,6 +29,8 @@ class Variable:
 
     size: int
     memory: Memory
+    shape: tuple[int, ...] = ()
+    is_contiguous: bool = True
     made: int = -1
     """The instruction that makes it, or -1 for the labels."""
     last_read: int = -1
