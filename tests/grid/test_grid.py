@@ -200,6 +200,11 @@ def test_an_override_lands_on_the_name_that_it_spells(tmp_path):
         read_grid(path)
 
 
+def test_setting_a_swept_option_warns(grid):
+    with pytest.warns(tfmcert.TfmcertWarning, match="set sweep.b instead"):
+        read_grid(grid("sweep = { b = [1, 2] }"), changes={"estimator": {"a": 1, "b": 3}})
+
+
 def test_a_sweep_crosses_the_estimators_options(grid):
     settings = read_grid(grid('estimator.a = 1\nsweep = { b = [1, 2], c = ["x", { d = [true] }] }'))
     assert [setting.estimator for setting in settings[1::2]] == [{"a": 1, "b": b, "c": {"d": [True]}} for b in (1, 2)]

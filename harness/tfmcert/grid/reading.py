@@ -1,13 +1,14 @@
 """Reading a grid file, with changes from the command line. It imports and runs nothing that the file names."""
 
 import tomllib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.grid.expansion import Place, expand, reach
 from tfmcert.grid.names import checkpoints, table_fields
 from tfmcert.grid.schema import NESTED, Grid, Layer, Override, Variant, deep_union, nested_part
@@ -32,6 +33,7 @@ def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | N
         )
         if weights := changes.get("weights"):
             _require_use(weights, settings, path.parent)
+        _warn_of_swept(changes.get("estimator", {}), settings)
         return settings
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error
@@ -52,6 +54,13 @@ def _require_use(weights: str | list[str], settings: list[Setting], folder: Path
     asked = tuple(w for model in {s.model for s in settings} for w in checkpoints(weights, model, folder).values())
     if not any(used.startswith(asked) for setting in settings for used in setting.all_weights):
         raise InputError(f"every variant or override names its own weights, so nothing would run on {asked[0]}")
+
+
+def _warn_of_swept(options: Mapping[str, Any], settings: list[Setting]) -> None:
+    for name, value in options.items():
+        if any(setting.swept and setting.estimator.get(name, value) != value for setting in settings):
+            message = f"estimator.{name} is ignored where the grid sweeps it; set sweep.{name} instead"
+            warnings.warn(message, TfmcertWarning, stacklevel=3)
 
 
 def _changed(grid: Grid, changes: dict[str, Any], folder: Path) -> Grid:
