@@ -51,7 +51,11 @@ def test_check_prints_the_outcomes_and_a_script(cli, release):
     found = cli("check release:Estimator --only queries/alone/plain")
     assert found.code == 1
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        exec(found.out[found.out.index("# queries") : found.out.index("FAILED")], {})
+        exec(found.out[found.out.index("# queries") : found.out.index("family ")], {})
+    statement, failure = found.out[found.out.index("Broken:") :].splitlines()[:2]
+    assert "same answer alone" in statement
+    assert "queries/alone/plain: the gap is" in failure
+    assert "label deviations" in failure
     Path("known.toml").write_text('[[known]]\ncontracts = ["queries"]\nreason = "accepted"')
     assert cli("check release:Estimator --only queries/alone/plain --known known.toml").code == 0
 

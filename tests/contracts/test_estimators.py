@@ -1,5 +1,6 @@
 """Any object with fit and predict: sound ones pass, and the caller's choices are kept."""
 
+import random
 import threading
 
 import numpy as np
@@ -151,6 +152,15 @@ def test_a_crash_on_the_plain_table_is_the_only_failure():
 
     (broken,) = check_contracts(Crashing()).broken
     assert (broken.name, broken.crashed) == ("tables/plain", True)
+
+
+def test_a_crash_is_placed_in_the_estimators_own_code():
+    class Choosing(LeastSquares):
+        def predict(self, X):
+            return random.choice([])
+
+    (outcome,) = check_contracts(Choosing(), only="tables/plain").contracts
+    assert "in predict (test_estimators.py, line" in outcome.detail
 
 
 def test_the_search_finds_a_fault_that_needs_two_things_and_shrinks_it():

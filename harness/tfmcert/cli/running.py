@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from tfmcert.runs.runner import Executor, Tally
 
 
-def measure_now(*settings: "Setting", memory: str | None = None) -> list[list["Record"]]:
+def measure_now(*settings: "Setting", memory: str | None = None, title: str = "") -> list[list["Record"]]:
     """Each setting's records, for a command that shows them and stores nothing."""
     from tfmcert.measure.pipeline import Request, measure
 
     budget, warn = memory_bytes(memory), cache(lambda caveat: note(f"warning: {caveat}"))
-    with progress_bar(settings[0].name) as progress, redirect_stdout(sys.stderr):  # An estimator may print.
+    with progress_bar(title or settings[0].name) as progress, redirect_stdout(sys.stderr):  # An estimator may print.
         return [
             measure(setting, Request(budget, part(progress, index, len(settings)), for_gate=False, warn=warn))
             for index, setting in enumerate(settings)

@@ -80,8 +80,9 @@ class Judge:
             detail = f"one rounding of the inputs moves its outputs by {tolerance / MARGIN:.2g}, too far to judge"
             return Outcome(contract.name, "skipped", gap, tolerance, detail)
         status: Status = "holds" if gap <= tolerance else "broken"
-        detail = "" if status == "holds" else f"the gap is {gap:.2g}, and rounding explains {tolerance:.2g}"
-        outcome = Outcome(contract.name, status, gap, tolerance, detail)
+        unit = "in probability" if self._classes else "label deviations"
+        detail = f"the gap is {gap:.2g} {unit}, and rounding explains {tolerance:.2g}"
+        outcome = Outcome(contract.name, status, gap, tolerance, "" if status == "holds" else detail)
         if not self.keeps_outputs:
             return outcome
         leeway = max(tolerance, gap, MARGIN * self._noise_of_table(contract))

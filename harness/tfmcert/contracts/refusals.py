@@ -2,9 +2,10 @@
 
 import dis
 import re
+import sys
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 INPUTS = {
     "unusual": "finite numbers of an unusual dtype, size or pattern",
@@ -36,6 +37,7 @@ STRICT = frozenset({"unusual", "featureless", "classes"})
 """These it may refuse only on purpose."""
 
 _ARRAY_LIBRARIES = {"numpy", "pandas", "scipy", "torch"}
+_GENERAL_LIBRARIES = {*_ARRAY_LIBRARIES, *sys.stdlib_module_names, "sklearn", "joblib", "pyarrow", "tfmcert"}
 _ABOUT_A_SHAPE = re.compile(r"\b0 (feature|sample)|X has \d+ features|inconsistent numbers|Expected 2D")
 _ABOUT_A_CELL = re.compile(r"contains? (NaN|infinity|infs)")
 _NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for|is not a valid")
@@ -51,12 +53,7 @@ def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
     finite = not needs & {"missing", "invalid"}
     misplaced = _ABOUT_A_SHAPE.search(message) or (finite and _ABOUT_A_CELL.search(message))
     explains = isinstance(error, ValueError | TypeError | AssertionError | RuntimeError) and bool(message)
-    return raised and explains and _raiser(error) not in _ARRAY_LIBRARIES and not misplaced
-
-
-def _raiser(error: BaseException) -> str:
-    """The top-level package in which it was raised."""
-    return innermost(error).tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    return raised and explains and _package(last.tb_frame) not in _ARRAY_LIBRARIES and not misplaced
 
 
 def lacks_option(error: Exception) -> bool:
@@ -73,5 +70,12 @@ def innermost(error: BaseException) -> TracebackType:
 
 
 def place(error: BaseException) -> str:
-    frame = traceback.extract_tb(innermost(error))[-1]
-    return f"{frame.name} ({Path(frame.filename).name}, line {frame.lineno})"
+    """The last call in code that the estimator's author wrote, since that is where a repair would begin."""
+    calls = list(traceback.walk_tb(error.__traceback__))
+    own = [(frame, line) for frame, line in calls if _package(frame) not in _GENERAL_LIBRARIES]
+    frame, line = (own or calls)[-1]
+    return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]

@@ -59,6 +59,11 @@ def script(judge: Judge, contract: Contract, outcome: Outcome, source: str = "")
     return "\n\n".join([head, *given, *own, *page.definitions.values(), "\n".join(body)]) + "\n"
 
 
+def statement_of(script: str) -> str:
+    """The property that a script's contract states, from its first line."""
+    return script.partition("\n")[0].partition(": ")[2]
+
+
 class _Page:
     """Collects the imports and definitions that the expressions written on it need."""
 

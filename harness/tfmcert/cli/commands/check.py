@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +42,8 @@ def check(
     setting = o.setting_from(model, table_for("regression"), None, weights, task=task, **options)
     found = setting.known_task or Bench().subject(setting).task
     with _compiled_output_to_stderr():
-        ((record,),) = measure_now(o.setting_from(model, table_for(found), None, weights, task=task, **options))
+        setting = o.setting_from(model, table_for(found), None, weights, task=task, **options)
+        ((record,),) = measure_now(setting, title=f"contracts of {setting.model}")
     assert record.result
     assert record.inputs
     details, described = record.result.details, record.inputs.weights.description
@@ -54,7 +55,7 @@ def check(
     else:
         chosen = ", ".join(f"{name}={value}" for name, value in details["contract_options"].items())
         say(f"{setting.model}, {found}; weights: {described}", *([f"checked with {chosen}"] if chosen else []), "")
-        _print_outcomes(outcomes, verbose, every_script=verbose or bool(only))
+        _print_outcomes(outcomes, verbose, chosen=bool(only))
         if stale := details["stale_failures"]:
             say("", f"Known failures that no longer fail: {', '.join(stale)}")
         broken = sum(outcome["status"] == "broken" for outcome in outcomes)
@@ -75,20 +76,37 @@ def _compiled_output_to_stderr() -> Iterator[None]:
         os.close(standard_output)
 
 
-def _print_outcomes(outcomes: list[dict[str, Any]], verbose: bool, every_script: bool) -> None:
-    from tfmcert.measure.measurements.contracts import with_scripts
+def _print_outcomes(outcomes: list[dict[str, Any]], verbose: bool, chosen: bool) -> None:
+    """The scripts are long, so they come first and leave the failures on the screen."""
+    from tfmcert.measure.measurements.contracts import FEW, with_scripts
 
+    failing, scripted = [outcome for outcome in outcomes if outcome["script"]], with_scripts(outcomes)
+    every_script = verbose or (chosen and len(failing) <= FEW)
+    shown = [outcome for outcome in failing if every_script or outcome["name"] in scripted]
+    for outcome in shown:
+        say(*outcome["script"].splitlines(), "")
     counts = Counter((outcome["name"].partition("/")[0], outcome["status"]) for outcome in outcomes)
     families = dict.fromkeys(family for family, _ in counts)
     print_table(["family", *STATUSES], [[f, *(str(counts[f, status] or "") for status in STATUSES)] for f in families])
-    scripted = with_scripts(outcomes)
-    for status in ("holds", "skipped", "refused", "known", "broken") if verbose else ("known", "broken"):
+    for status in ("holds", "skipped", "refused", "known") if verbose else ("known",):
         if listed := [outcome for outcome in outcomes if outcome["status"] == status]:
-            say("", f"{status.capitalize()}:")
-        for outcome in listed:
-            say(f"  {outcome['name']}: {outcome['detail']}".removesuffix(": "))
-    shown = [each for each in outcomes if each["script"] and (every_script or each["name"] in scripted)]
-    for outcome in shown:
-        say("", *outcome["script"].splitlines())
-    if any(outcome["status"] == "broken" and outcome not in shown for outcome in outcomes):
-        say("", "--only NAME prints the script of any other.")
+            say("", f"{status.capitalize()}:", *(f"  {_line(outcome)}" for outcome in listed))
+    broken = [outcome for outcome in outcomes if outcome["status"] == "broken"]
+    _print_broken(broken)
+    if any(outcome not in shown for outcome in broken):
+        say("", "--only NAME prints the script of any that is not above.")
+
+
+def _print_broken(broken: list[dict[str, Any]]) -> None:
+    """Under the property that each has broken."""
+    from tfmcert.contracts.script import statement_of
+
+    by_statement = defaultdict(list)
+    for outcome in broken:
+        by_statement[statement_of(outcome["script"])].append(outcome)
+    for statement, outcomes in by_statement.items():
+        say("", f"Broken: {statement}".rstrip(), *(f"  {_line(outcome)}" for outcome in outcomes))
+
+
+def _line(outcome: dict[str, Any]) -> str:
+    return f"{outcome['name']}: {outcome['detail']}".removesuffix(": ")
