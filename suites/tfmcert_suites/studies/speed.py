@@ -30,7 +30,8 @@ from tfmcert.models.model import Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 GIB = 2**30
-TIMED_COLUMNS, CHUNK = 8, 4
+TIMED_COLUMNS, CHUNK = 16, 4
+BUDGET = 5 * GIB
 MODELS, TABLES = (
     ("tabicl-v2", "tabpfn-v3", "tabpfn-v2.6", "tabdpt-v1.2"),
     ("superconduct", "pol", "synthetic_mi", "kin8nm"),
@@ -40,6 +41,7 @@ MODELS, TABLES = (
 class Part(StrEnum):
     METHODS = "methods"
     PEAKS = "peaks"
+    TABFM = "tabfm"
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,12 @@ def main(
                         _row(each, replace(trial, memory=memory), reference)
                 if against:
                     _row(exact, trial, reference, against)
+        elif part is Part.PEAKS:
+            for trial in trials(MODELS, TABLES):
+                _row(verdict, replace(trial, memory=BUDGET))
         else:
-            for trial in trials(MODELS, TABLES) + [Trial("tabfm", "kin8nm", weights, rows)] * (not model):
-                _row(verdict, replace(trial, memory=5 * GIB, queries=1 if trial.model == "tabfm" else trial.queries))
+            for trial in trials(("tabfm",), TABLES):
+                _row(verdict if trial.table == "kin8nm" else planned, replace(trial, memory=BUDGET, queries=1))
 
 
 def _row(method: Method, trial: Trial, reference: float | None = None, checkout: Path | None = None) -> float:
@@ -90,7 +95,7 @@ def _row(method: Method, trial: Trial, reference: float | None = None, checkout:
     with elsewhere, ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         seconds, note, peak = pool.submit(_measure, method, trial).result()
     budget, ratio = f"{trial.memory / GIB:g}" if trial.memory else "", reference / seconds if reference else ""
-    print_row([trial.model, trial.table, budget, method.__name__, f"{seconds:.0f}", ratio, peak, checkout or note])
+    print_row([trial.model, trial.table, budget, method.__name__, f"{seconds:.0f}", ratio, peak, note])
     return seconds
 
 
@@ -123,7 +128,8 @@ def paper(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
 
 
 def exact(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
-    return _timed(lambda: tfmcert.hessian(g, y, "one-pass", memory=trial.memory))[0], ""
+    seconds, _ = _timed(lambda: tfmcert.hessian(g, y, "one-pass", memory=trial.memory))
+    return seconds, f"from {Path(tfmcert.__file__).parents[2]}"
 
 
 def shares(g: LabelFunction, y: torch.Tensor, trial: Trial, stop_above: float | None = None) -> tuple[float, str]:
@@ -133,6 +139,18 @@ def shares(g: LabelFunction, y: torch.Tensor, trial: Trial, stop_above: float | 
 
 def verdict(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
     return shares(g, y, trial, stop_above=0)
+
+
+def planned(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
+    from tfmcert.derivatives import memory
+
+    with memory.limited(trial.memory):
+        seconds, (_, plan) = _timed(partial(memory.plan_within_budget, g, y, 2, block_scores=False))
+        whole = memory.estimate(g, y).footprint.needed(2)
+    return (
+        seconds,
+        f"estimated at {plan.needed / GIB:.1f} GiB in {len(plan.blocks)} blocks, {whole / GIB:.0f} GiB whole",
+    )
 
 
 def torch_func(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
