@@ -1,7 +1,9 @@
 """Any object with fit and predict: sound ones pass, and the caller's choices are kept."""
 
 import random
+import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -91,6 +93,68 @@ def test_a_refusal_is_told_from_a_kind_of_input_that_was_never_offered():
         "holds",
         "holds",
     ]
+
+
+def test_an_input_that_a_new_estimator_takes_cannot_be_refused_later():
+    class Stubborn(Ridge):
+        def fit(self, X, y):
+            if hasattr(self, "feature_names_in_") and not hasattr(X, "columns"):
+                raise ValueError("pass a data frame")
+            return super().fit(X, y)
+
+    only = ["memory/refit-after/frame", "memory/refit-after/mixed"]
+    assert list(statuses(check_contracts(Stubborn(), only=only)).values()) == ["broken", "refused"]
+
+
+@pytest.mark.parametrize(
+    ("options", "spans_releases", "status"),
+    [({"solvr": "svd"}, False, "broken"), ({"solvr": "svd"}, True, "skipped"), ({"solver": "lbfgs"}, True, "broken")],
+)
+def test_only_a_profile_for_several_releases_may_name_an_absent_option(options, spans_releases, status):
+    profile = {"options": {"mine": options}, "spans_releases": spans_releases}
+    assert statuses(check_contracts(Ridge(), only="options", profile=profile)) == {"options/mine": status}
+
+
+@pytest.mark.parametrize("lay_out", [np.array, np.transpose, list, lambda found: found.T.tolist()])
+def test_quantiles_are_read_in_any_layout_whatever_else_is_declared(lay_out):
+    class WithQuantiles(Ridge):
+        def predict_quantiles(self, X, levels):
+            return lay_out(np.add.outer(np.subtract(levels, 0.5), self.predict(X)))
+
+    declared = {"sizes": {"big": {"rows": 90}}}
+    found = check_contracts(WithQuantiles(), only=["outputs/quantile-levels", "tables/big"], profile=declared)
+    assert list(statuses(found).values()) == ["holds", "holds"]
+
+
+def test_classes_without_probabilities_can_promise_their_order():
+    report = check_contracts(
+        CentroidClassifier(), only="equivariance/class-order", profile={"promises": ["class-order"]}
+    )
+    assert statuses(report) == {"equivariance/class-order": "holds"}
+
+
+CHUNK = 512
+
+
+class Chunked:
+    def __init__(self, chunked=False):
+        self._chunked = chunked
+
+    def fit(self, X, y):
+        pass
+
+    def predict(self, X):
+        return X[np.arange(len(X)) % (CHUNK if self._chunked else len(X)), 0]
+
+
+@pytest.mark.parametrize("given", [Chunked(True), partial(Chunked, True)], ids=["object", "partial"])
+def test_a_script_has_private_arguments_and_the_constants_of_a_class_that_it_quotes(given, monkeypatch):
+    kind = Chunked
+    monkeypatch.setattr(sys.modules[__name__], "Chunked", None)  # It cannot be imported, as one in `__main__` cannot.
+    (broken,) = check_contracts(given, only="queries/many").broken
+    assert f"class {kind.__name__}" in broken.script
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        exec(broken.script, {})
 
 
 def test_the_callers_estimator_and_random_state_are_left_alone():
@@ -186,6 +250,8 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
     assert (outcome.status, outcome.detail) == ("known", "by design")
     (tmp_path / "known.toml").write_text('[[known]]\ncontracts = ["queries/*"]\nreason = "small"\nat_most = 0.001')
     assert not check_contracts(Squeezing(), only=only, known=tmp_path / "known.toml").passed
+    for scope in ({"task": "classification"}, {"package": "tabicl"}, {"estimators": ["Ridge"]}):
+        assert not check_contracts(Squeezing(), only=only, known=[dict(contracts=[only], reason="?", **scope)]).passed
     for pattern in (only, "no/such/contract"):
         with pytest.warns(TfmcertWarning, match="matches no contract that fails"):
             assert check_contracts(LeastSquares(), only=only, known={pattern: "mended"}).stale == (pattern,)
@@ -201,6 +267,8 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
         (Ridge(), {"known": {"tables": ""}}, "each has contracts and a reason"),
         (Ridge(), {"known": "absent.toml"}, "cannot read"),
         (Ridge(), {"profile": {"promises": ["label-shfit"]}}, "did you mean 'label-shift'"),
+        (Ridge(), {"profile": {"accepts": "missing"}}, "takes a list"),
+        (Ridge(), {"profile": {"routes": {"solver": "svd"}}}, "dicts by name"),
         (Ridge(), {"profile": {"route": {}}}, "did you mean 'routes'"),
     ],
 )

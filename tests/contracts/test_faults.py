@@ -340,6 +340,91 @@ def predict_proba__favours_the_first_class(self, sound, Q):
     return 0.9 * sound(self, Q) + 0.1 * (np.arange(len(self.classes_)) == 0)
 
 
+@fault("outputs/columns/two-classes", SoundClassifier)
+def predict_proba__swaps_two_classes(self, sound, Q):
+    return sound(self, Q)[:, :: -1 if len(self.classes_) == 2 else 1]
+
+
+@fault("outputs/columns/many-classes", SoundClassifier)
+def targets__sorts_classes_as_text(self, sound, y):
+    return sound(self, y)[:, np.argsort(self.classes_.astype(str))]
+
+
+@fault("outputs/likeliest-class/bool-labels", SoundClassifier)
+def predict__gives_truth_values_as_text(self, sound, Q):
+    return sound(self, Q).astype(str) if self.classes_.dtype == bool else sound(self, Q)
+
+
+@fault("queries/alone/every-output", SoundClassifier)
+def predict__squeezes_its_classes(self, sound, Q):
+    return sound(self, Q).squeeze()
+
+
+@fault("memory/refit-after/other-names/named-classes", SoundClassifier)
+def predict__keeps_the_first_names(self, sound, Q):
+    return vars(self).setdefault("first_", self.classes_)[self.predict_proba(Q).argmax(axis=1)]
+
+
+@fault("memory/refit-after/other-values")
+def predict__keeps_the_first_deviation(self, sound, Q, **options):
+    found = sound(self, Q, **options)
+    return (found[0], vars(self).setdefault("first_", found[1])) if "return_std" in options else found
+
+
+@fault("equivariance/label-scale/deviation")
+def predict__leaves_the_deviation_standardized(self, sound, Q, **options):
+    return (self.point(Q), np.ones(len(Q))) if "return_std" in options else sound(self, Q, **options)
+
+
+@fault("memory/earlier-queries/mixed")
+def column__numbers_words_as_they_come(self, sound, cells):
+    seen = vars(self).setdefault("words_", {})
+    return sound(self, pd.Series([seen.setdefault(v, len(seen)) if isinstance(v, str) else v for v in cells]))
+
+
+@fault("memory/other-table")
+def standardize__shares_its_scale(self, sound, X):
+    if not hasattr(self, "Z_"):
+        SHARED["scale"] = self.scale_
+    return sound(self, X) * self.scale_ / SHARED["scale"]
+
+
+@fault("queries/chunk-edges/plain")
+def point__repeats_an_empty_remainder(self, sound, Q):
+    found, rest = sound(self, Q), len(Q) % 256
+    return np.concatenate([found[: len(Q) - rest], found[-rest:]])
+
+
+@fault("outputs/learns/long")
+def fit__subsamples_labels_apart(self, sound, X, y):
+    sound(self, X[:1000], y[-1000:])
+
+
+@fault("sizes/long/shuffled-index")
+def fit__subsamples_by_label(self, sound, X, y):
+    sound(self, X, y[np.arange(len(y))] if len(y) > 1000 else y)
+
+
+@fault("sizes/wide/alone")
+def standardize__centres_wide_queries_anew(self, sound, X):
+    return sound(self, X) - (X.shape[1] > 100) * sound(self, X).mean(axis=0)
+
+
+@fault("routes/cache/many")
+def point__wraps_around_in_the_cache(self, sound, Q):
+    return sound(self, Q)[np.arange(len(Q)) % 512] if self.cache else sound(self, Q)
+
+
+@fault("routes/cache/plain")
+def point__passes_the_cache_a_wrong_argument(self, sound, Q):
+    return sound(self, Q, cache=True) if self.cache else sound(self, Q)
+
+
+@fault("values/other-time-units/dates")
+def column__counts_dates_in_their_own_unit(self, sound, cells):
+    return cells.array.asi8 if cells.dtype.kind == "M" else sound(self, cells)
+
+
 def run(source):
     assert "tfmcert" not in source.replace(__name__, "")
     with isolated():  # A script is meant for a process of its own, and sets what it likes.
@@ -352,7 +437,7 @@ def test_a_fault_breaks_its_contract_and_the_script_shows_it(name):
     SHARED.clear()
     (outcome,) = (each for each in check_contracts(faulty(), only=contract).contracts if each.name == contract)
     assert outcome.status == "broken"
-    with pytest.raises((AssertionError, IndexError, ValueError)):
+    with pytest.raises((AssertionError, IndexError, TypeError, ValueError)):
         run(outcome.script)
 
 

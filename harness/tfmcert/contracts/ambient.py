@@ -1,5 +1,6 @@
 """The process's global state: seeded for each contract, and put back afterwards."""
 
+import logging
 import os
 import random
 import sys
@@ -28,6 +29,7 @@ def isolated() -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(logging.getLogger().setLevel, logging.getLogger().level)
         stack.enter_context(np.errstate(all="warn", under="ignore"))
         stack.enter_context(np.printoptions())
         stack.enter_context(sklearn.config_context())

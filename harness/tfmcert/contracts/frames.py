@@ -17,6 +17,13 @@ def mixed(X: Any, y: Any, Q: Any) -> Data:
     return context, y, queries
 
 
+@step("frames", "text")
+def familiar_words(X: Any, y: Any, Q: Any) -> Data:
+    """The plainest text: the queries have only words of the context."""
+    X, Q = (pd.DataFrame(part).add_prefix("x") for part in (X, Q))
+    return X.assign(word=np.where(X.index % 2, "red", "blue")), y, Q.assign(word="red")
+
+
 @step("missing")
 def missing_words(X: Any, y: Any, Q: Any) -> Data:
     return X.assign(word=X["word"].mask(X.index % 6 == 1)), y, Q.assign(word=Q["word"].mask(Q.index == 1))
@@ -35,6 +42,11 @@ def dates(X: Any, y: Any, Q: Any) -> Data:
     for part in (context, queries):
         part["x0"] = pd.to_datetime(18_000 + (100 * part["x0"]).round(), unit="D")
     return context, y, queries
+
+
+@step("unusual")
+def other_time_units(X: Any, y: Any, Q: Any) -> Data:
+    return X.assign(x0=X["x0"].dt.as_unit("ns")), y, Q.assign(x0=Q["x0"].dt.as_unit("ms"))
 
 
 @step("missing", "unusual")

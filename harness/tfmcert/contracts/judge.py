@@ -9,12 +9,12 @@ from unittest import SkipTest
 
 import numpy as np
 
-from tfmcert.contracts import forms, tables
+from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.ambient import isolated
 from tfmcert.contracts.baseline import digest
 from tfmcert.contracts.contract import Contract, Data, Outcome, Pair, Status, Step, Variant
 from tfmcert.contracts.families.tables import well_formed
-from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, lacks_option, place
+from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, is_ours, lacks_option, place
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.use import Use
 from tfmcert.errors import summary
@@ -28,6 +28,8 @@ PROBES = {
     "frames": forms.frame,
     "series": forms.series,
     "missing": tables.missing_in_every_row,
+    "text": frames.familiar_words,
+    "dates": frames.dates,
     "names": tables.named_classes,
 }
 """An estimator that manages the plainest input of one of these kinds has shown that it takes the kind."""
@@ -128,18 +130,36 @@ class Judge:
         return X, y, Q
 
     def _failed(self, contract: Contract, error: Exception) -> Outcome:
-        needs = contract.all_needs
-        own = isinstance(error, AssertionError) and innermost(error).tb_frame.f_code is contract.relation.__code__
-        if own:
+        subject, needs, relation = self.subject, contract.all_needs, contract.relation.__code__
+        if is_ours(error) or (isinstance(error, AssertionError) and innermost(error).tb_frame.f_code is relation):
             return Outcome(contract.name, "broken", detail=str(error))
-        if contract.variant != Variant() and lacks_option(error):
+        sides = [side for side in (contract.variant, contract.usual) if side and side != Variant()]
+        options = [(subject.options(side), subject.call(side)) for side in sides]
+        if subject.profile.spans_releases and lacks_option(error, options):
             return Outcome(contract.name, "skipped", detail=f"this release lacks the option ({summary(error)})")
-        if needs - set(self.subject.profile.accepts) and is_deliberate(error, needs):
+        refused, kind = needs - set(subject.profile.accepts) and is_deliberate(error, needs), self._not_taken(contract)
+        if not (refused or kind) or self._input_is_not_the_cause(contract):
+            return Outcome(contract.name, "broken", detail=f"{summary(error)}, in {place(error)}", crashed=True)
+        if refused or not kind:
             return Outcome(contract.name, "refused", detail=summary(error))
-        if kind := self._not_taken(contract):
-            status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"
-            return Outcome(contract.name, status, detail=f"it does not take {INPUTS[kind]} ({summary(error)})")
-        return Outcome(contract.name, "broken", detail=f"{summary(error)}, in {place(error)}", crashed=True)
+        status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"
+        return Outcome(contract.name, status, detail=f"it does not take {INPUTS[kind]} ({summary(error)})")
+
+    def _input_is_not_the_cause(self, contract: Contract) -> bool:
+        """A new estimator answers each of the contract's tables, or its option fails on the plain one too."""
+        variant = contract.variant
+        fresh = Contract(contract.name, _usual, variant=variant, reader=contract.reader)
+        if variant.options and not (variant.table or variant.size) and not self._answers_to(fresh):
+            return True
+        changed = [(*contract.table, step) for step in contract.steps[len(contract.table) :]]
+        # A contract's own needs are those of inputs that its relation makes, which cannot be tried apart.
+        given = (replace(fresh, table=table) for table in (contract.table, *changed))
+        return not contract.needs and all(map(self._answers_to, given))
+
+    def _answers_to(self, contract: Contract) -> bool:
+        with suppress(Exception):
+            return bool(np.isfinite(self._run(contract)[0]).all())
+        return False
 
     def _not_taken(self, contract: Contract) -> str | None:
         """A kind of input in the contract that the estimator neither declares nor has shown that it takes."""
@@ -150,12 +170,8 @@ class Judge:
 
     @cached_property
     def _shown(self) -> set[str]:
-        shown = set()
-        for kind in PROBES.keys() - set(self.subject.profile.accepts):
-            with suppress(Exception):
-                if np.isfinite(self._run(Contract(kind, _usual, (PROBES[kind],)))[0]).all():
-                    shown.add(kind)
-        return shown
+        undeclared = PROBES.keys() - set(self.subject.profile.accepts)
+        return {kind for kind in undeclared if self._answers_to(Contract(kind, _usual, (PROBES[kind],)))}
 
     @cached_property
     def _answers(self) -> dict[bytes, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from tfmcert.contracts.contract import Contract, Variant
@@ -30,7 +30,7 @@ Variants = Mapping[str, Variant | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Profile:
-    """Give one to `check_contracts`, or set it, or a dict of its fields, as the estimator's `tfmcert_profile`."""
+    """Give one to `check_contracts`, or set it as the estimator's `tfmcert_profile`. A dict of fields does too."""
 
     promises: Collection[str] | Variants = ()
     """The equivariances that it keeps; as a mapping, each with the options under which it does."""
@@ -43,7 +43,7 @@ class Profile:
     presets: Variants = field(default_factory=dict)
     """Options that select other code throughout, and so are crossed with the main contracts of each family."""
     sizes: Variants = field(default_factory=dict)
-    """Tables just past each size at which the code path changes, by `Variant.size`."""
+    """Tables just past each size at which the code path changes, by `Variant.size` or as `{"rows": 5000}`."""
     steady: Variant = field(default_factory=Variant)
     """Few members and a fixed precision. Its options replace only those left at the constructor's default."""
     plainest: Variant | None = None
@@ -61,12 +61,20 @@ class Profile:
     """Given the estimator, a context in which its like do not load their weights again in every fit."""
     contracts: Sequence[Contract] = ()
     """Contracts of the package's own, such as one for its way of saving."""
+    spans_releases: bool = False
+    """A variant is skipped, and not broken, where the installed release lacks one of its options."""
 
     def __post_init__(self) -> None:
         for kind, declared, offered in (("promise", self.promises, PROMISES), ("kind of input", self.accepts, INPUTS)):
-            for name in [declared] if isinstance(declared, str) else declared:
+            if isinstance(declared, str):
+                raise InputError(f"a profile takes a list, even of one {kind}: write [{declared!r}]")
+            for name in declared:
                 if name not in offered:
                     raise unknown(kind, str(name), offered)
+        for name in ("routes", "options", "presets", "sizes"):
+            given = getattr(self, name)
+            if not isinstance(given, Mapping) or not all(isinstance(v, Variant | Mapping) for v in given.values()):
+                raise InputError(f"a profile's {name} are dicts by name, as in {{'mine': {{'option': 1}}}}")
 
     def promised(self, promise: str) -> Variant:
         """The variant under which a promise is kept."""
@@ -77,7 +85,8 @@ def variants(declared: Variants) -> dict[str, Variant]:
     return {name: value if isinstance(value, Variant) else Variant(value) for name, value in declared.items()}
 
 
-def as_profile(declared: Any) -> Profile:
+def as_profile(declared: Any, inherited: Profile) -> Profile:
+    """A dict changes the fields that it names, so that declaring one thing drops no other's contracts."""
     if isinstance(declared, Profile):
         return declared
     if not isinstance(declared, Mapping):
@@ -85,4 +94,14 @@ def as_profile(declared: Any) -> Profile:
     names = [entry.name for entry in fields(Profile)]
     for name in declared.keys() - set(names):
         raise unknown("field of a profile", str(name), names)
-    return Profile(**declared)
+    profile = replace(inherited, **declared)
+    single: dict[str, Any] = {
+        name: Variant(declared[name]) for name in ("steady", "plainest") if isinstance(declared.get(name), Mapping)
+    }
+    sizes = {
+        name: Variant(size=size)
+        if isinstance(size, Mapping) and size.keys() <= {"rows", "columns", "classes"}
+        else size
+        for name, size in profile.sizes.items()
+    }
+    return replace(profile, sizes=sizes, **single)

@@ -40,6 +40,7 @@ _ARRAY_LIBRARIES = {"numpy", "pandas", "scipy", "torch"}
 _GENERAL_LIBRARIES = {*_ARRAY_LIBRARIES, *sys.stdlib_module_names, "sklearn", "joblib", "pyarrow", "tfmcert"}
 _ABOUT_A_SHAPE = re.compile(r"\b0 (feature|sample)|X has \d+ features|inconsistent numbers|Expected 2D")
 _ABOUT_A_CELL = re.compile(r"contains? (NaN|infinity|infs)")
+_WORD = re.compile(r"[A-Za-z]\w+")
 _NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for|is not a valid")
 
 
@@ -56,9 +57,15 @@ def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
     return raised and explains and _package(last.tb_frame) not in _ARRAY_LIBRARIES and not misplaced
 
 
-def lacks_option(error: Exception) -> bool:
-    """Whether the error says that this release has no such option."""
-    return bool(_NO_SUCH_OPTION.search(str(error)))
+def lacks_option(error: Exception, options: object) -> bool:
+    """Whether the error says that this release lacks one of the `options`, by its name or by its value."""
+    named = set(_WORD.findall(str(error))) & set(_WORD.findall(repr(options)))
+    return bool(named and _NO_SUCH_OPTION.search(str(error)))
+
+
+def is_ours(error: Exception) -> bool:
+    """Whether it is a relation's or a reader's own assertion."""
+    return isinstance(error, AssertionError) and _package(innermost(error).tb_frame) == "tfmcert"
 
 
 def innermost(error: BaseException) -> TracebackType:

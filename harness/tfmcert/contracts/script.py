@@ -86,7 +86,8 @@ class _Page:
                 return self.value(value.change)
             case partial():
                 self.imports.add("from functools import partial")
-                return f"partial({', '.join([self.value(value.func), *self.keywords(value.keywords)])})"
+                given = [*map(self.value, (value.func, *value.args)), *self.keywords(value.keywords)]
+                return f"partial({', '.join(given)})"
             case float() if not math.isfinite(value):
                 return f"float('{value}')"
             case np.random.Generator():  # The profiles' own are seeded with zero.
@@ -113,7 +114,9 @@ class _Page:
 
     def estimator(self, estimator: Any, arguments: Mapping[str, Any] | None = None) -> str:
         defaults = constructor_defaults(type(estimator))
-        arguments = parameters(estimator) if arguments is None else arguments
+        kept = getattr(estimator, "__dict__", {})
+        private = {name: kept[f"_{name}"] for name in defaults if f"_{name}" in kept}
+        arguments = private | parameters(estimator) if arguments is None else arguments
         chosen = {name: v for name, v in arguments.items() if name in defaults and repr(defaults[name]) != repr(v)}
         return self.call(type(estimator), [], chosen)
 
@@ -141,6 +144,8 @@ class _Page:
                 self.imports.add(f"import {needed.__name__}" + ("" if needed.__name__ == other else f" as {other}"))
             elif isinstance(needed, type | FunctionType):
                 self._named(needed)
+            elif not module.startswith("tfmcert.") and isinstance(needed, int | float | str | tuple | list | dict):
+                self.definitions.setdefault(other, f"{other} = {self.value(needed)}")
         del self.definitions[name]  # It goes after what it needs, such as a base class.
         self.definitions[name] = ast.unparse(tree)
 
@@ -171,7 +176,7 @@ def _build(page: _Page, subject: Subject, options: Mapping[str, Any]) -> str:
     if subject.profile.arguments:
         return f"return {page.estimator(subject.estimator, {**subject.parameters, **options})}"
     factory = subject.factory
-    has_name = factory is not None and getattr(factory, "__name__", "").isidentifier()
+    has_name = isinstance(factory, partial) or getattr(factory, "__name__", "").isidentifier()
     lines = [f"estimator = {page.value(factory) + '()' if has_name else page.estimator(subject.estimator)}"]
     if options:
         settable = is_scikit_learn(subject.estimator) and options.keys() <= subject.estimator.get_params().keys()

@@ -83,6 +83,16 @@ class Subject:
         quantiles = self.profile.quantiles
         return partial(readers.with_quantiles, quantiles=quantiles) if quantiles else self.reader
 
+    @property
+    def every_output(self) -> Callable[..., Any] | None:
+        """The main output with the quantiles and the deviation, or with the classes. None if it has only the one."""
+        if self.task == "classification":
+            has_both = self.reader is not readers.predicted_classes
+            return partial(readers.with_classes, reader=self.reader) if has_both else None
+        if "return_std" in predict_parameters(self.estimator):
+            return partial(readers.with_deviation, reader=self.full_reader)
+        return self.full_reader if self.profile.quantiles else None
+
     def _steady_options(self) -> dict[str, Any]:
         """Seeds where there are none, no warm start, and the profile's options where the caller chose nothing."""
         steady: dict[str, Any] = {}

@@ -61,7 +61,7 @@ class Suite:
         self.contracts = {contract.name: contract for contract in contracts_for(self.judge.subject)}
 
     def selected(self, only: str | Sequence[str] = ()) -> list[Contract]:
-        only = [only] if isinstance(only, str) else only
+        only = [only] if isinstance(only, str) else only or ()
         for pattern in only:
             if not any(matches(name, [pattern]) for name in self.contracts):
                 raise unknown("contract", pattern, self.contracts)

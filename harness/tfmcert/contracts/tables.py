@@ -87,6 +87,11 @@ def whole(X: Any, y: Any, Q: Any) -> Data:
 
 
 @step("unusual")
+def beyond_int32(X: Any, y: Any, Q: Any) -> Data:
+    return np.round(35 * X) * 2**28, y, np.round(35 * Q) * 2**28
+
+
+@step("unusual")
 def binary(X: Any, y: Any, Q: Any) -> Data:
     return 1.0 * (X > 1.5), y, 1.0 * (Q > 1.5)
 
@@ -179,3 +184,9 @@ def named_classes(X: Any, y: Any, Q: Any) -> Data:
 @step("unusual", task="classification")
 def gapped_classes(X: Any, y: Any, Q: Any) -> Data:
     return X, 7 * y - 5, Q
+
+
+@step("names", task="classification")
+def numeral_classes(X: Any, y: Any, Q: Any) -> Data:
+    """The names are text that looks like numbers, and sorts unlike them."""
+    return X, (8 * y + 2).astype(str), Q

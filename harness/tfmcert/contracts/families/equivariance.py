@@ -8,10 +8,10 @@ import numpy as np
 
 from tfmcert.contracts import frames, tables
 from tfmcert.contracts.contract import Contract, Data, Pair, Step, Variant, named
-from tfmcert.contracts.families.tables import sizes
+from tfmcert.contracts.families.sizes import sizes
 from tfmcert.contracts.families.values import unchanged
 from tfmcert.contracts.readers import predicted_classes
-from tfmcert.contracts.subject import Subject
+from tfmcert.contracts.subject import Subject, predict_parameters
 from tfmcert.contracts.use import Use
 
 # Powers of two, so that the changed table holds the same digits and any gap is the estimator's own.
@@ -57,7 +57,8 @@ def idle_first_column(X: Any, y: Any, Q: Any, value: float) -> Data:
 def rotated_classes(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """When each class takes the next one's name, the probabilities move along with them."""
     expected = use.usual(X, y, Q)
-    return np.roll(use.answer(X, (y + 1) % (y.max() + 1), Q), -1, axis=1), expected
+    found = use.answer(X, (y + 1) % (y.max() + 1), Q)
+    return np.roll(found, -1, axis=1) if found.ndim == 2 else (found - 1) % (y.max() + 1), expected
 
 
 def constant_answer(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -78,6 +79,8 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     if subject.task == "regression":
         for name, units in LABELS.items():
             yield promised(name, label_units, (), subject.full_reader, **units)
+        if "return_std" in predict_parameters(subject.estimator):
+            yield promised("label-scale/deviation", label_units, (), subject.every_output, scale=2.0**10)
         yield promised("constant-labels", constant_answer, (tables.constant_labels,))
     else:
         yield promised("class-order", rotated_classes)
@@ -92,8 +95,8 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     yield promised("column-order", unchanged, change=rotate_columns)
     yield promised("idle-columns/constant", unchanged, change=tables.constant_column)
     yield promised("idle-columns/empty", unchanged, change=tables.empty_column)
-    for name, value in (("constant", 7.0), ("empty", np.nan)):
-        idle = partial(idle_first_column, value=value)
+    for name, value, need in (("constant", 7.0, "unusual"), ("empty", np.nan, "missing")):
+        idle = Step(name, partial(idle_first_column, value=value), frozenset({need}))
         yield promised(f"idle-columns/{name}-and-mixed", unchanged, (frames.mixed,), change=idle)
     if long := sizes(subject).get("long"):
         variant = Variant(long.options, long.call, size=long.size)

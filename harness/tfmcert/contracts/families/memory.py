@@ -1,4 +1,4 @@
-"""No memory: of earlier fits and calls, of other estimators, or of being copied."""
+"""No memory: of earlier calls, of other estimators, or of being copied."""
 
 import copy
 import pickle
@@ -11,47 +11,9 @@ import pandas as pd
 
 from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, Pair, named
+from tfmcert.contracts.families.refits import other_values, other_words
 from tfmcert.contracts.subject import Subject
-from tfmcert.contracts.tables import plain
 from tfmcert.contracts.use import Use
-
-
-def refit(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """A fit forgets an earlier one on other values, even if they lay in the very same arrays."""
-    expected = use.usual(X, y, Q)
-    features, labels = 2 * X[::-1] + 1, (3 * y + 9 if y.dtype.kind == "f" else np.sort(y))
-    model = use.fit(features, labels)
-    use.ask(model, Q.copy())
-    features[:], labels[:] = X, y
-    model.fit(features, labels)
-    return use.ask(model, Q), expected
-
-
-def refit_labels(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """A fit forgets an earlier one on the same features with other labels."""
-    expected = use.usual(X, y, Q)
-    model = use.fit(X, np.roll(y, 1))
-    use.ask(model, Q)
-    model.fit(X, y)
-    return use.ask(model, Q), expected
-
-
-def refit_shape(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """A fit forgets an earlier one with fewer rows and classes, and more columns."""
-    expected = use.usual(X, y, Q)
-    other_X, other_y, other_Q = plain(30, 5, 0 if y.dtype.kind == "f" else 2, seed=1)
-    model = use.fit(other_X, other_y)
-    use.ask(model, other_Q)
-    model.fit(X, y)
-    return use.ask(model, Q), expected
-
-
-def refit_after(use: Use, X: Any, y: Any, Q: Any, earlier: Any) -> Pair:
-    """A fit forgets an earlier one on an awkward table."""
-    expected = use.usual(X, y, Q)
-    model = use.fit(*earlier(X.copy(), y.copy(), Q.copy())[:2])
-    model.fit(X, y)
-    return use.ask(model, Q), expected
 
 
 def earlier_calls(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -66,6 +28,14 @@ def earlier_calls(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     use.predict(model, 3 * Q[::-1])
     assert np.array_equal(kept, before), "a later call overwrote the array that an earlier one returned"
     return np.stack([found, use.ask(model, Q)]), np.stack([expected, expected])
+
+
+def earlier_queries(use: Use, X: Any, y: Any, Q: Any, earlier: Any) -> Pair:
+    """An answer does not depend on the words and the missing cells of earlier queries."""
+    expected = use.usual(X, y, Q)
+    model = use.fit(X, y)
+    use.ask(model, earlier(X.copy(), y.copy(), Q.copy())[2][::-1])
+    return use.ask(model, Q), expected
 
 
 def after_an_error(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -88,6 +58,14 @@ def other_estimator(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     if np.array_equal(use.ask(use.fit(X, labels), Q), expected):
         fewer = use.ask(use.fit(X[1:], labels[1:]), Q)
         assert np.array_equal(fewer, expected), "a new estimator gave an earlier one's answers on other labels"
+    return use.ask(model, Q), expected
+
+
+def other_table(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+    """An estimator's answers are the same after another has been fitted on other features."""
+    model = use.fit(X, y)
+    expected = use.ask(model, Q)
+    use.answer(2 * X[:30, ::-1] + 1, y[:30], 2 * Q[:, ::-1] + 1)
     return use.ask(model, Q), expected
 
 
@@ -148,23 +126,17 @@ def excused(subject: Subject) -> dict[str, list[str]]:
 
 
 def contracts(subject: Subject) -> Iterator[Contract]:
-    reloading = (refit, other_estimator, copied, copied_unfitted)
-    for relation in (*reloading, refit_labels, earlier_calls, after_an_error):
+    reloading = (other_estimator, other_table, copied, copied_unfitted)
+    for relation in (*reloading, earlier_calls, after_an_error):
         yield Contract(named("memory", relation.__name__.replace("_", "-")), relation, reloads=relation in reloading)
-    yield Contract("memory/refit-shape", refit_shape, needs=frozenset({"unusual"}))
-    for table in (
-        tables.nearly_empty,
-        forms.frame,
-        frames.mixed,
-        tables.one_class,
-        tables.constant_labels,
-        tables.named_classes,
-    ):
-        yield Contract(named("memory/refit-after", table), refit_after, arguments={"earlier": table})
+    for table, earlier in ((tables.missing, other_values), (frames.mixed, other_words)):
+        yield Contract(named("memory/earlier-queries", table), earlier_queries, (table,), {"earlier": earlier})
     own = excused(subject)
     yield Contract("memory/pickled/plain", pickled, (), own, reader=subject.full_reader, reloads=True)
     yield Contract("memory/pickled/missing", pickled, (tables.missing,), own)
     yield Contract("memory/pickled/mixed", pickled, (frames.mixed,), own)
+    if subject.every_output:
+        yield Contract("memory/pickled/every-output", pickled, (), own, reader=subject.every_output)
     yield Contract("memory/untouched/plain", untouched)
     for steps in (
         (tables.outliers,),
@@ -172,6 +144,9 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         (tables.missing_in_queries,),
         (forms.features_as("float32"),),
         (forms.frame, forms.series),
+        (forms.fortran_order,),
+        (forms.shuffled_index,),
+        (frames.mixed, frames.untyped_cells),
         (tables.missing, frames.mixed, frames.missing_words),
     ):
         yield Contract(named("memory/untouched", steps[-1]), untouched, steps)

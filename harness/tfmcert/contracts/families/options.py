@@ -6,8 +6,9 @@ from dataclasses import replace
 from tfmcert.contracts import forms, frames, tables
 from tfmcert.contracts.contract import Contract, named
 from tfmcert.contracts.families.equivariance import LABELS, label_units
-from tfmcert.contracts.families.memory import excused, pickled, refit
+from tfmcert.contracts.families.memory import excused, pickled
 from tfmcert.contracts.families.queries import alone, reordered
+from tfmcert.contracts.families.refits import refit
 from tfmcert.contracts.families.state import pandas_output
 from tfmcert.contracts.families.tables import repeatable, well_formed
 from tfmcert.contracts.families.values import HALF, SINGLE, same, unchanged

@@ -1,4 +1,4 @@
-"""Well-formed outputs: each output method agrees with the others, and what one member learns is not lost."""
+"""Well-formed outputs: each output method agrees with the others."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,20 +7,24 @@ from unittest import SkipTest
 import numpy as np
 from sklearn.utils import estimator_checks
 
-from tfmcert.contracts import tables
-from tfmcert.contracts.contract import Contract, Pair, Variant, named
-from tfmcert.contracts.profile import variants
+from tfmcert.contracts import forms, tables
+from tfmcert.contracts.contract import Contract, Pair, named
 from tfmcert.contracts.readers import predicted_classes
 from tfmcert.contracts.subject import Subject, predict_parameters
 from tfmcert.contracts.use import Use
 
+CLASSES = (
+    (tables.named_classes,),
+    (tables.numeral_classes,),
+    (tables.gapped_classes,),
+    (tables.two_classes,),
+    (tables.two_classes, forms.labels_as("bool")),
+)
 SCIKIT_LEARN = (
     "check_estimators_unfitted",
     "check_get_params_invariance",
     "check_n_features_in_after_fitting",
 )
-SKILL = 0.25
-"""The loss of skill that counts. Members and class names may differ a little, and a misplaced class loses far more."""
 
 
 def likeliest_class(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -33,6 +37,7 @@ def likeliest_class(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     assert sorted(listed) == classes.tolist(), f"classes_ is {listed}, and the labels are {classes}"
     found = use.ask(model, Q)
     if found.ndim == 1:
+        assert not hasattr(model, "predict_proba"), f"{len(classes)} classes got one probability for each query"
         return 0.0, 0.0
     if hasattr(model, "decision_function"):  # Platt's probabilities may disagree with the scores near a border.
         scores = np.reshape(model.decision_function(Q), (len(Q), -1))
@@ -74,25 +79,6 @@ def mean_among_quantiles(use: Use, X: Any, y: Any, Q: Any, quantiles: Callable[.
     return found, np.clip(found, low, high)
 
 
-def skill(answers: Any, truth: Any) -> float:
-    """The mean probability of the true class, or the share of the labels' variance that is explained."""
-    if answers.ndim == 2:
-        return float(answers[np.arange(len(truth)), truth].mean())
-    return max(0.0, float(1 - np.mean((answers - truth) ** 2) / truth.var()))
-
-
-def still_learns(use: Use, X: Any, y: Any, Q: Any, rotate: int = 0) -> Pair:
-    """What the plainest setting learns of a table that gives its labels away, this one learns too."""
-    angle = 2 * np.pi * y / (y.max() + 1) if y.dtype.kind == "i" else (y - y.min()) / np.ptp(y)
-    X = X / 20 + 2 + np.cos(angle[:, None] + np.pi / 2 * np.arange(X.shape[1]))
-    held = np.arange(len(X)) % 4 == 0
-    renamed = (y + rotate) % (y.max() + 1) if rotate else y
-    if len(np.unique(y[~held])) < len(np.unique(y)) and y.dtype.kind == "i":
-        raise SkipTest("a class has too few rows")
-    expected = skill(use.usual(X[~held], y[~held], X[held]), y[held])
-    return min(skill(use.answer(X[~held], renamed[~held], X[held]), renamed[held]), expected), expected
-
-
 def labels_count(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """The lowest labels and the highest ones reach the model: when the two at either end are swapped, it notices."""
     expected = use.usual(X, y, Q)
@@ -116,19 +102,11 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     estimator, profile = subject.estimator, subject.profile
     if subject.task == "classification":
         yield Contract("outputs/likeliest-class/plain", likeliest_class)
-        for table in (tables.named_classes, tables.gapped_classes, tables.two_classes):
-            reader = _no_scores if subject.reader is predicted_classes else None
-            yield Contract(named("outputs/likeliest-class", table), likeliest_class, (table,), reader=reader)
+        reader = _no_scores if subject.reader is predicted_classes else None
+        for table in CLASSES:
+            yield Contract(named("outputs/likeliest-class", table[-1]), likeliest_class, table, reader=reader)
         if hasattr(estimator, "predict_log_proba"):
             yield Contract("outputs/log-probabilities", log_probabilities)
-        if subject.reader is not predicted_classes:
-            yield Contract(
-                "outputs/learns/renamed",
-                still_learns,
-                arguments={"rotate": 1},
-                needs=frozenset({"unusual"}),
-                floor=SKILL,
-            )
     elif "return_std" in predict_parameters(estimator):
         yield Contract("outputs/deviation", deviation)
     if subject.task == "regression":
@@ -136,9 +114,6 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     if profile.quantiles:
         yield Contract("outputs/quantile-levels", levels_apart, arguments={"quantiles": profile.quantiles})
         yield Contract("outputs/mean-among-quantiles", mean_among_quantiles, arguments={"quantiles": profile.quantiles})
-    if profile.plainest:
-        ensemble = variants(profile.options).get("ensemble", Variant())
-        yield Contract("outputs/learns/ensemble", still_learns, variant=ensemble, usual=profile.plainest, floor=SKILL)
     for check in SCIKIT_LEARN:
         name = named("outputs/scikit-learn", check.removeprefix("check_").replace("_", "-"))
         yield Contract(name, scikit_learn, arguments={"check": check}, promise="scikit-learn")

@@ -1,6 +1,7 @@
 """The same query alone, in a batch, reordered and beside odd ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,10 @@ ALONE = (
 """In each of these tables the odd queries are the first two and the last."""
 
 
-def alone(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+def alone(use: Use, X: Any, y: Any, Q: Any, rows: Sequence[int] = (0, 1, -1)) -> Pair:
     """A query gets the same answer alone as in a batch."""
-    model, rows = use.fit(X, y), [0, 1, len(Q) - 1]
-    together = use.ask(model, Q.copy())[rows]
+    model = use.fit(X, y)
+    together = use.ask(model, Q.copy())[list(rows)]
     singly = [use.ask(model, Q.take([row], axis=0)) for row in rows]
     assert singly[0].shape == together[:1].shape, f"one query got an output of shape {singly[0].shape}"
     return np.concatenate(singly), together
@@ -65,6 +66,17 @@ def among(use: Use, X: Any, y: Any, Q: Any, count: int) -> Pair:
     return use.ask(model, Q[rows]), expected
 
 
+def at_edges(use: Use, X: Any, y: Any, Q: Any, counts: Sequence[int]) -> Pair:
+    """A query gets the same answer where the queries fill their chunks exactly, and where one is left over."""
+    model, rows = use.fit(X, y), np.random.RandomState(0).randint(len(Q), size=max(counts))
+    expected, many = use.ask(model, Q.copy())[rows], Q.take(rows, axis=0)
+    many = many.reset_index(drop=True) if isinstance(many, pd.DataFrame) else many
+    found = [use.ask(model, many[:count]) for count in counts]
+    for count, answers in zip(counts, found, strict=True):
+        assert len(answers) == count, f"{count} queries got {len(answers)} answers"
+    return np.concatenate(found), np.concatenate([expected[:count] for count in counts])
+
+
 def context_as_queries(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """The context itself, as the very array that was fitted, is answered like any other queries."""
     model = use.fit(X, y)
@@ -85,4 +97,12 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     yield Contract("queries/as-many-as-columns", among, arguments={"count": 4})
     many = {"count": subject.profile.many_queries}
     yield Contract("queries/many", among, arguments=many, needs=frozenset({"unusual"}))
+    edges = Contract(
+        "queries/chunk-edges/plain", at_edges, (), {"counts": [1000, 1001, 1024]}, needs=frozenset({"unusual"})
+    )
+    yield edges
+    yield replace(edges, name="queries/chunk-edges/frame", table=(forms.frame,), arguments={"counts": [1025]})
+    if reader := subject.every_output:
+        yield replace(edges, name="queries/chunk-edges/every-output", arguments={"counts": [1025]}, reader=reader)
+        yield Contract("queries/alone/every-output", alone, reader=reader)
     yield Contract("queries/context-itself", context_as_queries)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfmcert.contracts import tables
+from tfmcert.contracts import forms, tables
 from tfmcert.contracts.contract import Contract, Pair, Variant, named
-from tfmcert.contracts.families.memory import copied, refit
-from tfmcert.contracts.families.queries import alone
+from tfmcert.contracts.families.memory import copied, excused, pickled
+from tfmcert.contracts.families.queries import alone, at_edges
+from tfmcert.contracts.families.refits import refit, refit_labels
 from tfmcert.contracts.profile import variants
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.use import Use
@@ -30,7 +31,7 @@ def contracts(subject: Subject) -> Iterator[Contract]:
             continue
         # A cache is a second implementation with a state of its own, so the other families apply to it afresh.
         yield replace(route_is, name=named("routes", name, "awkward"), table=AWKWARD)
-        for table in (tables.missing, tables.nearly_empty):
+        for table in (tables.missing, tables.nearly_empty, forms.frame):
             yield replace(route_is, name=named("routes", name, table), table=(table,))
         if subject.task == "regression":
             yield replace(route_is, name=named("routes", name, "constant-labels"), table=(tables.constant_labels,))
@@ -38,3 +39,7 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         yield replace(on_route, name=named("routes", name, "alone"), table=(tables.missing_in_queries,))
         yield replace(on_route, name=named("routes", name, "refit"), relation=refit)
         yield replace(on_route, name=named("routes", name, "copied"), relation=copied)
+        yield replace(on_route, name=named("routes", name, "refit-labels"), relation=refit_labels)
+        yield replace(on_route, name=named("routes", name, "pickled"), relation=pickled, arguments=excused(subject))
+        many = replace(on_route, relation=at_edges, arguments={"counts": [1025]}, needs=frozenset({"unusual"}))
+        yield replace(many, name=named("routes", name, "many"))

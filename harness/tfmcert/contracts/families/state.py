@@ -1,5 +1,6 @@
 """No memory of the process: an estimator neither depends on its global state nor changes it."""
 
+import logging
 import os
 import random
 import sys
@@ -27,6 +28,7 @@ def draws() -> dict[str, float]:
 def settings() -> dict[str, Any]:
     found = {**sklearn.get_config(), **os.environ, "the warning filters": list(warnings.filters)}
     found |= {"NumPy's errors": np.geterr(), "NumPy's printing": np.get_printoptions()}
+    found |= {"the root logger's level": logging.getLogger().level}
     if torch := sys.modules.get("torch"):
         getters = "get_num_threads", "get_default_dtype", "is_grad_enabled", "get_float32_matmul_precision"
         found |= {

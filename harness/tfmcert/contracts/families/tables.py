@@ -8,7 +8,6 @@ import numpy as np
 from tfmcert.contracts import frames, tables
 from tfmcert.contracts.ambient import seed_everything
 from tfmcert.contracts.contract import Contract, Pair, Variant, named
-from tfmcert.contracts.profile import variants
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.use import Use
 
@@ -60,12 +59,6 @@ SMALL = {
     "few-rows": ("unusual", dict(rows=7)),
     "one-column": ("unusual", dict(columns=1)),
 }
-LARGE = {
-    "wide": Variant(size=dict(rows=24, columns=130)),
-    "long": Variant(size=dict(rows=1100)),
-    "many-classes": Variant(size=dict(rows=80, classes=12)),
-}
-"""For an estimator that does not say where its code path changes."""
 
 
 def well_formed(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -89,13 +82,7 @@ def repeatable(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     return use.ask(use.fit(X, y), Q), expected
 
 
-def sizes(subject: Subject) -> dict[str, Variant]:
-    declared = variants(subject.profile.sizes) or LARGE
-    return {name: v for name, v in declared.items() if "classes" not in v.size or subject.task == "classification"}
-
-
 def contracts(subject: Subject) -> Iterator[Contract]:
-    unusual = frozenset({"unusual"})
     yield Contract(PLAIN, well_formed)
     for table in FEATURES:
         yield Contract(named("tables", table), well_formed, (table,))
@@ -107,7 +94,3 @@ def contracts(subject: Subject) -> Iterator[Contract]:
         yield Contract(named("tables", table), well_formed, (frames.mixed, table))
     for name, (need, size) in SMALL.items():
         yield Contract(named("tables", name), well_formed, variant=Variant(size=size), needs=frozenset({need}))
-    for name, variant in sizes(subject).items():
-        yield Contract(named("tables", name), well_formed, variant.table, variant=variant, needs=unusual)
-        again = named("memory/global-seed", name)
-        yield Contract(again, repeatable, variant.table, variant=variant, needs=unusual, rounding="none")

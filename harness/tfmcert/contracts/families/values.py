@@ -1,6 +1,7 @@
 """The same values, in every dtype, container, memory layout and index."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
@@ -21,12 +22,14 @@ CASES: tuple[tuple[tuple[Step, ...], tuple[Step, ...]], ...] = (
     ((), (forms.arrow, forms.frame_then_array, forms.array_then_frame)),
     ((), (forms.series, forms.nullable_labels)),
     ((tables.whole,), (features_as("int64"), forms.nullable)),
+    ((tables.beyond_int32,), (features_as("int64"),)),
+    ((tables.binary,), (OBJECTS,)),
     ((forms.whole_context,), (forms.integer_context,)),
     ((tables.missing,), (OBJECTS, forms.none_for_missing, forms.frame, forms.read_only)),
     ((tables.missing, forms.frame), (forms.nullable,)),
     ((forms.frame,), (OBJECTS,)),
     (WORDS, (forms.categories, forms.object_words, forms.shuffled_index, frames.numbered_labels)),
-    ((frames.dates,), (frames.numbered_labels,)),
+    ((frames.dates,), (frames.numbered_labels, frames.other_time_units)),
     (MISSING_WORDS, (forms.categories, forms.none_for_missing_words, forms.nullable)),
     ((*WORDS, forms.categories), (forms.shared_categories, frames.numbered_labels)),
     ((tables.whole_labels,), (labels_as("int64"), labels_as("object", "objects"))),
@@ -75,6 +78,9 @@ def contracts(subject: Subject) -> Iterator[Contract]:
     for table, form in NARROW:
         yield same(table, form, floor=SINGLE, rounding="all")
     yield same((tables.whole,), features_as("float16"), floor=HALF, promise="half-precision")
+    if reader := subject.every_output:
+        for contract in (same((), forms.frame), same((tables.whole_labels,), labels_as("int64"))):
+            yield replace(contract, name=contract.name.replace("values", "values/every-output"), reader=reader)
     yield Contract("values/label-column", column_of_labels, needs=frozenset({"column"}))
     declared = {"takes_frames": "frames" in subject.profile.accepts}
     yield Contract(

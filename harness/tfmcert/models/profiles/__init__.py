@@ -6,20 +6,18 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 
 from tfmcert.contracts.contract import Task
 from tfmcert.contracts.known import Known, read_known
 from tfmcert.contracts.profile import Profile, as_profile
 from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.subject import packages_of, parameters, predict_parameters
+from tfmcert.errors import InputError, summary
 
 PACKAGES = ("tabdpt", "tabfm", "tabicl", "tabpfn")
-DISTRIBUTIONS = {
-    "sklearn": "scikit-learn",
-    "autogluon": "autogluon.tabular",
-    **{package: package for package in PACKAGES},
-}
+DISTRIBUTIONS = {"sklearn": "scikit-learn", "autogluon": "autogluon.tabular"}
 KNOWN_FAILURES = Path(__file__).with_name("known.toml")
 
 
@@ -28,36 +26,43 @@ def pinned_options(package: str) -> dict[str, str]:
     return {"tabpfn": {"inference_precision": "float32"}, "tabfm": {"dtype": "float32"}}.get(package, {})
 
 
-def profile_of(estimator: Any, task: Task) -> Profile:
-    """The one that it declares, or that of the package from which it inherits, or what its interface shows."""
-    if (declared := getattr(estimator, "tfmcert_profile", None)) is not None:
-        return as_profile(declared)
-    for package in PACKAGES:
-        if package in packages_of(estimator):
-            return import_module(f"{__name__}.{package}").profile(task)
-    return _shown(estimator, task)
+def profile_of(estimator: Any, task: Task, declared: Any = None) -> Profile:
+    """That of the package from which it inherits, or what its interface shows, with what it and the caller declare."""
+    if package := next((name for name in PACKAGES if name in packages_of(estimator)), None):
+        profile = replace(import_module(f"{__name__}.{package}").profile(task), spans_releases=True)
+    else:
+        profile = _shown(estimator, task)
+    for changes in (getattr(estimator, "tfmcert_profile", None), declared):
+        profile = profile if changes is None else as_profile(changes, profile)
+    return profile
 
 
 def shipped_failures(estimator: Any, task: Task) -> list[Known]:
-    """The known failures of the installed releases, for this estimator and those that it holds."""
+    return applying(read_known(KNOWN_FAILURES), estimator, task)
+
+
+def applying(entries: list[Known], estimator: Any, task: Task) -> list[Known]:
+    """Those about the installed releases, for this estimator and those that it holds."""
     given = parameters(estimator)
     parts = [estimator, *(value for value in given.values() if hasattr(value, "fit"))]
-    versions = {
-        DISTRIBUTIONS[package]: metadata.version(DISTRIBUTIONS[package])
-        for part in parts
-        for package in packages_of(part)
-        if package in DISTRIBUTIONS
-    }
+    packages = {canonicalize_name(DISTRIBUTIONS.get(name, name)) for part in parts for name in packages_of(part)}
     classes = {kind.__name__ for part in parts for kind in type(part).__mro__}
     return [
         entry
-        for entry in read_known(KNOWN_FAILURES)
-        if entry.package in versions
+        for entry in entries
+        if (entry.package is None or (canonicalize_name(entry.package) in packages and _is_installed(entry)))
         and entry.task in (None, task)
-        and SpecifierSet(entry.versions).contains(versions[entry.package], prereleases=True)
         and (not entry.estimators or classes.intersection(entry.estimators))
         and all(Path(str(given.get(name))).match(pattern) for name, pattern in entry.parameters.items())
     ]
+
+
+def _is_installed(entry: Known) -> bool:
+    try:
+        versions = SpecifierSet(entry.versions)
+        return not versions or versions.contains(metadata.version(entry.package or ""), prereleases=True)
+    except (InvalidSpecifier, metadata.PackageNotFoundError) as error:
+        raise InputError(f"known failures: cannot check the versions of {entry.package} ({summary(error)})") from error
 
 
 def _shown(estimator: Any, task: Task) -> Profile:

@@ -8,14 +8,14 @@ from typing import Any, get_args
 from tfmcert.contracts.contract import Contract, Task
 from tfmcert.contracts.judge import Judge
 from tfmcert.contracts.known import KnownFailures, read_known
-from tfmcert.contracts.profile import Profile, as_profile
+from tfmcert.contracts.profile import Profile
 from tfmcert.contracts.search import searched
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.suite import Report, Suite
 from tfmcert.errors import unknown
 from tfmcert.models.built_in import BuiltInAdapter
 from tfmcert.models.model import Model
-from tfmcert.models.profiles import pinned_options, profile_of, shipped_failures
+from tfmcert.models.profiles import applying, pinned_options, profile_of, shipped_failures
 
 
 def check_contracts(
@@ -80,7 +80,7 @@ def suite_of(model: Model, known: KnownFailures = (), keeps_outputs: bool = Fals
     pinned = {name: value for name, value in pinned_options(model.adapter.package).items() if name not in model.options}
     make = partial(model.public_estimator, **pinned)
     estimator = make()
-    profile = as_profile(getattr(model.adapter, "tfmcert_profile", None) or profile_of(estimator, model.task))
+    profile = profile_of(estimator, model.task, getattr(model.adapter, "tfmcert_profile", None))
     steady = replace(profile.steady, call={**profile.steady.call, **model.predict_options})
     # Another's estimator may not survive being copied, so its adapter makes each one.
     given = estimator if isinstance(model.adapter, BuiltInAdapter) else make
@@ -98,6 +98,11 @@ def suite_for(
 ) -> Suite:
     if task not in (None, *get_args(Task)):
         raise unknown("task", str(task), get_args(Task))
-    subject = Subject(estimator, profile_of if profile is None else lambda *_: as_profile(profile), task)
+    subject = Subject(estimator, partial(profile_of, declared=profile), task)
     shipped = shipped_failures(subject.estimator, subject.task)
-    return Suite(Judge(subject, keeps_outputs), read_known(known), shipped, source)
+    return Suite(
+        Judge(subject, keeps_outputs),
+        applying(read_known(known or ()), subject.estimator, subject.task),
+        shipped,
+        source,
+    )
