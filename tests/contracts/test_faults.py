@@ -1,5 +1,6 @@
 """Small estimators with one fault each, and the contract that must catch it."""
 
+import inspect
 import itertools
 import warnings
 from collections import Counter
@@ -117,6 +118,8 @@ def fault(caught_by, base=Sound):
         def replaced(self, *arguments, **options):
             return function(self, getattr(base, method, None), *arguments, **options)
 
+        if method == "predict":  # Its parameters say which outputs it has.
+            replaced.__signature__ = inspect.signature(base.predict)
         FAULTS[name] = caught_by, type(name, (base,), {method: replaced, "__module__": __name__})
         globals()[name] = FAULTS[name][1]
 
