@@ -91,6 +91,12 @@ FUSED = (
             F.layer_norm(x, [16]).mul_(2) + F.rms_norm(x.mT, [12]).mT.add_(1)
         ),
         "activations": lambda x: F.gelu(x, approximate="tanh").mul_(2) * F.silu(x.mT).mT + F.gelu(x),
+        "empty pieces": lambda x: torch.cat((x[..., :0], x[..., 8:] ** 2, -x[..., :8], x[..., 16:]), dim=-1).mul_(x),
+        "joined with constants": lambda x: torch.concat([torch.cat([x, fixed(*SHAPE), x]), torch.cat([x.exp()])]),
+        "joined unlike": lambda x: torch.cat([x, torch.tensor([]).to(x), torch.ones(SHAPE, dtype=torch.int32)], 1),
+        "joined by other names": lambda x: torch.cat([x, x.exp()], axis=1) * torch.cat(tensors=[x, x], dim=1),
+        "in place through views": written_through_views,
+        "a sparse constant": lambda x: x * torch.cat([fixed(2, 16).to_sparse()] * 2)[3].to_dense(),
     }
 )
 CASES = {

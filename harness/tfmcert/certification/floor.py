@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 import numpy as np
@@ -65,12 +66,15 @@ class Repeat:
 
 
 class Floors:
-    """Each query's floor, given the `products` (queries, n, k) of its Hessian with the audit's directions."""
+    """Each query's floor, given the `products` (queries, n, k) of its Hessian with the audit's directions.
 
-    def __init__(self, subject: Audited, mix: Mix, repeat: Repeat, products: Array) -> None:
+    With `fused`, the `repeat` has vouched for the fused products, so that replays can use them too.
+    """
+
+    def __init__(self, subject: Audited, mix: Mix, repeat: Repeat, products: Array, *, fused: bool = False) -> None:
         audit = subject.audit
         self._subject, self._audit, self._mix, self._products = subject, audit, mix, products
-        self._mixed = mix.of(products)
+        self._mixed, self._fused = mix.of(products), fused
         self._gap = audit.check_curvature(mix, self._mixed)
         self._finite_moves = FiniteMoves(audit)
         self._noise = repeat.error(self._mixed)
@@ -114,17 +118,18 @@ class Floors:
     ) -> float:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
         witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
-        change = _change(self._subject, query, witness, residual, FAR, miss, RELATED)
+        change_at = partial(_change, self._subject, query, witness, residual, miss, fused=self._fused)
+        change = change_at(FAR, RELATED)
         if 1 / MARGIN <= change < 2 / MARGIN:
             # This is a near miss. Real evidence changes in proportion to the step, so half the step settles it.
-            change = min(change, _change(self._subject, query, witness, residual, FAR / 2, miss, 1 / MARGIN))
+            change = min(change, change_at(FAR / 2, 1 / MARGIN))
         # An offset can swallow the near step. It then parts both derivatives from their differences by more than
         # the evidence that it makes, so the near step counts only where one of them rules that out.
         not_swallowed = certificate > MARGIN * slope_gap or (
             change < RELATED and (certificate > slope_gap or shown > 1)
         )
         if change >= 1 / MARGIN and not_swallowed:
-            return min(change, _change(self._subject, query, witness, residual, NEAR, miss, 1 / MARGIN))
+            return min(change, change_at(NEAR, 1 / MARGIN))
         return change
 
 
@@ -143,7 +148,7 @@ def _witness(seen: Seen, residual: Residual) -> Seen:
 
 
 def _change(
-    subject: Audited, query: int, witness: Seen, residual: Residual, step: float, miss: float, limit: float
+    subject: Audited, query: int, witness: Seen, residual: Residual, miss: float, step: float, limit: float, fused: bool
 ) -> float:
     """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
 
@@ -162,7 +167,7 @@ def _change(
         left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
         directions = left @ right  # the nearest orthonormal ones that are tangent there
         factor = generator.uniform(1, 2)  # it redraws every rounding of the backward passes
-        products = audit.products(labels, factor * selected, directions) / factor
+        products = audit.products(labels, factor * selected, directions, fused=fused) / factor
         if not np.isfinite(products).all() or not reference.any():
             return 1.0
         worst = max(worst, norm(residual(Seen(space, directions, products)) - reference) / norm(reference))

@@ -41,7 +41,7 @@ def by_sketch(
             warnings.warn(message, TfmcertWarning, stacklevel=3)
             fused = False
             continue
-        floors, queries = Floors(subject, mix, repeat, products), []
+        floors, queries = Floors(subject, mix, repeat, products, fused=fused), []
         for query, one in enumerate(sketches):
             floor = floors.of(query, one.seen, one.seen.x_sep_lower, one.seen.a_t_lower, _hessian_norm(one.seen))
             queries.append(_figures(one, subject.slope(query), floor))

@@ -114,9 +114,10 @@ class Audit:
         self._predicted[labels.tobytes()] = to_numpy(derivatives.predictions)
         return to_numpy(derivatives.gradient(torch.tensor(weights)))
 
-    def products(self, labels: Array, weights: Array, columns: Array) -> Array:
-        """Multiply the Hessian of the weighted sum by `columns` (n, k), with plain autograd."""
-        return to_numpy(Derivatives(self.g, self.as_labels(labels)).hessian_operator(torch.tensor(weights)) @ columns)
+    def products(self, labels: Array, weights: Array, columns: Array, *, fused: bool = False) -> Array:
+        """Multiply the Hessian of the weighted sum by `columns` (n, k), with plain autograd unless `fused`."""
+        derivatives = Derivatives(self.g, self.as_labels(labels), fused=fused)
+        return to_numpy(derivatives.hessian_operator(torch.tensor(weights)) @ columns)
 
     def check_gradients(self, count: int) -> Mix:
         """Hold every query's gradient to its predictions, and prepare to check the first `count` Hessians."""

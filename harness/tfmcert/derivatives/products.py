@@ -142,12 +142,13 @@ class _WholeGraph:
         gradient = self._gradient(weights, differentiable=True)
         if not gradient.requires_grad:  # The map is linear.
             return gradient, torch.zeros_like
-        product = partial(torch.autograd.grad, gradient, self._labels, retain_graph=True, materialize_grads=True)
-        return gradient.detach(), lambda directions: torch.stack([product(row)[0].detach() for row in directions])
+        grad = partial(torch.autograd.grad, inputs=self._labels, retain_graph=True, materialize_grads=True)
+        return gradient.detach(), lambda rows: torch.stack([grad((gradient * row).sum())[0].detach() for row in rows])
 
     def _gradient(self, weights: torch.Tensor, *, differentiable: bool) -> torch.Tensor:
+        total = (self.predictions * weights).sum()  # Given the weights as a seed, torch would first import SymPy.
         (gradient,) = torch.autograd.grad(
-            self.predictions, self._labels, weights, retain_graph=True, create_graph=differentiable, allow_unused=True
+            total, self._labels, retain_graph=True, create_graph=differentiable, allow_unused=True
         )
         if gradient is None:
             raise detached()

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from tfmcert.derivatives.attention import EagerAttention, score_bytes
-from tfmcert.derivatives.fused import activation, attention, linear, normalization
+from tfmcert.derivatives.fused import activation, attention, linear, normalization, pieces
 from tfmcert.errors import TfmcertWarning, summary
 
 
@@ -27,12 +27,16 @@ class FusedLayers(EagerAttention):
     """Bytes. On less, the Python in a hand-written derivative costs more than the passes that it saves."""
 
     def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if func in (F.layer_norm, F.rms_norm) and self._suits(args[0], args[0].nbytes):
+        if func in (F.layer_norm, F.rms_norm) and self._suits(args[0]):
             return normalization.normalize(func, *args, **kwargs)
-        if func in (F.gelu, F.silu) and args and not kwargs.get("inplace") and self._suits(args[0], args[0].nbytes):
+        if func in (F.gelu, F.silu) and args and not kwargs.get("inplace") and self._suits(args[0]):
             return activation.Activate.apply(args[0], partial(func, **kwargs))
-        if func is F.linear and args and self._suits(args[0], args[0].nbytes):
+        if func is F.linear and args and self._suits(args[0]):
             return linear.linear(*args, **kwargs)
+        if func is torch.Tensor.__getitem__ and self._suits(args[0]):
+            return pieces.cut(*args)
+        if func is torch.cat and args and "axis" not in kwargs and any(map(self._suits, args[0])):
+            return pieces.join(*args, **kwargs)
         return func(*args, **kwargs)
 
     def attend(
@@ -50,10 +54,12 @@ class FusedLayers(EagerAttention):
             return super().attend(query, key, value, mask, scale)
         return attention.Mix.apply((query * scale).contiguous(), key.contiguous(), value.contiguous(), mask)
 
-    def _suits(self, tensor: torch.Tensor, size: int) -> bool:
+    def _suits(self, tensor: torch.Tensor, size: int | None = None) -> bool:
         """Autocast picks each operation's precision, which a hand-written backward pass would have to mimic."""
+        if not tensor.requires_grad or not torch.is_grad_enabled() or tensor.layout != torch.strided:
+            return False
         is_lowered = torch.is_autocast_enabled(tensor.device.type) or tensor.element_size() < 4
-        return size >= self.smallest and tensor.requires_grad and torch.is_grad_enabled() and not is_lowered
+        return (tensor.nbytes if size is None else size) >= self.smallest and not is_lowered
 
 
 @cache
@@ -63,7 +69,8 @@ def are_sound(device: torch.device) -> bool:
     fused.smallest = 0
     expected = _trial_product(EagerAttention(), device)
     try:
-        torch.testing.assert_close(_trial_product(fused, device), expected)
+        if not torch.allclose(_trial_product(fused, device), expected, rtol=1e-7, atol=1e-7):
+            raise ArithmeticError("a trial product is wrong")
     except Exception as error:  # An operator may be gone, take other arguments, or compute something else.
         message = f"using slower Hessian products, since the fused ones fail on this torch ({summary(error)})"
         warnings.warn(message, TfmcertWarning, stacklevel=2)
@@ -77,4 +84,4 @@ def _trial_product(layers: EagerAttention, device: torch.device) -> torch.Tensor
         h = F.layer_norm(x, [4], x[0, 0].detach())
         total = F.gelu(F.scaled_dot_product_attention(h, F.rms_norm(x, [4]), x)).sum()
     (gradient,) = torch.autograd.grad(total, x, create_graph=True)
-    return torch.autograd.grad(gradient, x, x.detach().flip(1))[0]
+    return torch.autograd.grad((gradient * x.detach().flip(1)).sum(), x)[0]

@@ -17,8 +17,8 @@ class Activate(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, function: Function) -> torch.Tensor:
         with torch.enable_grad():
             output = function(leaf := x.detach().requires_grad_())
+            ctx.save_for_backward(x, *torch.autograd.grad(output.sum(), leaf))
         ctx.function = function
-        ctx.save_for_backward(x, *torch.autograd.grad(output, leaf, torch.ones_like(x)))
         return output.detach()
 
     @staticmethod
@@ -32,8 +32,8 @@ class _Pull(torch.autograd.Function):
     def forward(ctx: Any, a: torch.Tensor, x: torch.Tensor, slope: torch.Tensor, function: Function) -> torch.Tensor:
         with torch.enable_grad():
             leaf = x.detach().requires_grad_()
-            (pulled,) = torch.autograd.grad(function(leaf), leaf, a.detach(), create_graph=True)
-        ctx.save_for_backward(slope, *torch.autograd.grad(pulled, leaf, torch.ones_like(x)))
+            (pulled,) = torch.autograd.grad((function(leaf) * a.detach()).sum(), leaf, create_graph=True)
+            ctx.save_for_backward(slope, *torch.autograd.grad(pulled.sum(), leaf))
         return pulled.detach()
 
     @staticmethod
