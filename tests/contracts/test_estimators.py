@@ -255,6 +255,8 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
     for pattern in (only, "no/such/contract"):
         with pytest.warns(TfmcertWarning, match="matches no contract that fails"):
             assert check_contracts(LeastSquares(), only=only, known={pattern: "mended"}).stale == (pattern,)
+    at_times = [dict(contracts=[only], reason="with some weights", sometimes=True)]
+    assert not check_contracts(LeastSquares(), only=only, known=at_times).stale
 
 
 @pytest.mark.parametrize(
@@ -310,6 +312,13 @@ def test_a_packages_own_estimator_gets_its_routes_and_known_failures(name, task)
     assert report.passed, report
     assert statuses(report)[f"{route}/plain"] == "holds"
     assert statuses(report)[known] == "known" or task == "classification"
+
+
+def test_the_preprocessing_that_a_checkpoint_asks_for_breaks_no_contract_about_something_else():
+    only = ["equivariance/idle-columns/empty", "presets/v3/empty-column", "options/transform-norm_and_kdi-in-budget"]
+    estimator = Model("tabpfn-v2.6", "miniature-released-presets").public_estimator()
+    found = statuses(check_contracts(estimator, only=[*only, "equivariance/feature-shift/moderate"]))
+    assert found == dict.fromkeys(only, "holds") | {"equivariance/feature-shift/moderate": "known"}
 
 
 def test_a_fault_planted_in_a_package_is_caught_and_its_script_runs_alone():

@@ -27,6 +27,8 @@ class Known(BaseModel):
     """Class names, where the entry is not about the whole package."""
     parameters: dict[str, str] = {}
     """Globs that the estimator's parameters must match. Of a path, only the file's name counts."""
+    sometimes: bool = False
+    """It fails only with some weights or presets, so holding does not make the entry stale."""
 
     def excuses(self, outcome: Outcome) -> bool:
         small = self.at_most is None or (outcome.gap is not None and outcome.gap <= self.at_most)

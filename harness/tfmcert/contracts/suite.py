@@ -103,7 +103,7 @@ class Suite:
         return outcome
 
     def _stale(self, entries: Sequence[Known], unmatched: bool) -> Iterator[str]:
-        for pattern in (pattern for entry in entries for pattern in entry.contracts):
+        for pattern in (pattern for entry in entries if not entry.sometimes for pattern in entry.contracts):
             covered = [self.outcomes.get(name) for name in self.contracts if matches(name, [pattern])]
             excuses_nothing = all(each and each.status not in ("broken", "known") for each in covered)
             if excuses_nothing and (unmatched or any(each and each.status == "holds" for each in covered)):

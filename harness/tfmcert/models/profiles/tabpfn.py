@@ -19,6 +19,7 @@ from tfmcert.contracts.refusals import INPUTS
 from tfmcert.models.profiles import tabpfn_outputs as outputs
 from tfmcert.models.profiles.tabpfn_options import (
     LABEL_TRANSFORMS,
+    NO_PRODUCTS,
     WORDS,
     class_options,
     common_options,
@@ -35,13 +36,11 @@ QUANTIZED = 0.05
 
 
 def profile(task: Task) -> Profile:
-    presets = {name: Variant(configured(**RELEASED_PRESETS[name])) for name in ("v2.6", "v3")}
+    presets = {name: Variant(configured(**NO_PRODUCTS | RELEASED_PRESETS[name])) for name in ("v2.6", "v3")}
     released, usual = presets["v3"].options, dict(fit_mode="fit_preprocessors")
     exact = dict(fit_mode="fit_with_cache", kv_cache_precision="auto")
     # Untransformed values hash alike on every processor.
-    hashed = transformed(
-        ("none", "none"), FINGERPRINT_FEATURE=True, ENABLE_GPU_PREPROCESSING=False, POLYNOMIAL_FEATURES="no"
-    )
+    hashed = transformed(("none", "none"), FINGERPRINT_FEATURE=True, ENABLE_GPU_PREPROCESSING=False, **NO_PRODUCTS)
     fingerprint = Variant(hashed, hashes=True, table=(tables.duplicates,))
     subsampled = configured(4, SUBSAMPLE_SAMPLES=24, REGRESSION_Y_PREPROCESS_TRANSFORMS=("safepower",))
 
@@ -112,6 +111,7 @@ def profile(task: Task) -> Profile:
     batched = {"method": "predict_batched" if task == "regression" else "predict_proba_batched"}
     own += [Contract("routes/several-tables", outputs.several_tables, (), batched, Variant(released))]
     promises: dict[str, Any] = {promise: {} for promise in PROMISES if promise not in ("column-order", "class-order")}
+    promises["idle-columns"] = dict(inference_config=NO_PRODUCTS)
     return Profile(
         promises=promises,
         accepts=INPUTS.keys()

@@ -23,6 +23,8 @@ ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_comm
 LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
 TUNING = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
 WORDS = (tables.missing, tables.discrete, frames.mixed, frames.missing_words)
+NO_PRODUCTS = dict(POLYNOMIAL_FEATURES="no")
+"""The v2.6 checkpoint asks for products of columns, which would otherwise reach a variant that is not about them."""
 
 
 def configured(members: int = 2, **config: Any) -> dict[str, Any]:
@@ -122,7 +124,5 @@ def unlisted_transforms() -> dict[str, Variant]:
     listed = {name for names in TRANSFORMS.values() for name in names}
     names = [name for name in offered if name not in listed and not name.startswith("kdi_alpha")]
     member = dict(categorical_name="ordinal", max_features_per_estimator=3)
-    return {
-        name: Variant(configured(1, PREPROCESS_TRANSFORMS=[dict(member, name=name)]), table=(tables.discrete,))
-        for name in names
-    }
+    options = {name: configured(1, PREPROCESS_TRANSFORMS=[dict(member, name=name)], **NO_PRODUCTS) for name in names}
+    return {name: Variant(each, table=(tables.discrete,)) for name, each in options.items()}
