@@ -239,6 +239,24 @@ def test_the_search_finds_a_fault_that_needs_two_things_and_shrinks_it():
     assert check_contracts(Ridge(), only="tables/plain", search=3).passed
 
 
+class Clipping(LeastSquares):
+    def fit(self, X, y):
+        super().fit(X, np.maximum(y, np.quantile(y, 0.1)))
+
+
+class Faint(Tensors):
+    def predict(self, X):
+        return 3 + 2e-7 * super().predict(X)
+
+
+@pytest.mark.parametrize(("estimator", "status"), [(LeastSquares, "holds"), (Clipping, "broken"), (Faint, "skipped")])
+def test_lost_labels_are_told_from_an_estimator_that_hardly_heeds_any(estimator, status):
+    (outcome,) = check_contracts(
+        estimator, only="outputs/labels-count", profile={"promises": ["every-label"]}
+    ).contracts
+    assert outcome.status == status
+
+
 class Squeezing(LeastSquares):
     def predict(self, X):
         return super().predict(X) + 0.1 * (len(X) == 1)

@@ -81,11 +81,19 @@ def mean_among_quantiles(use: Use, X: Any, y: Any, Q: Any, quantiles: Callable[.
 
 def labels_count(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """The lowest labels and the highest ones reach the model: when the two at either end are swapped, it notices."""
-    expected = use.usual(X, y, Q)
-    for end, rows in (("lowest", np.argsort(y)[:2]), ("highest", np.argsort(y)[-2:])):
+    expected, order = use.usual(X, y, Q), np.argsort(y)
+
+    def change(rows: Any) -> Any:
         swapped = y.copy()
         swapped[rows] = y[rows[::-1]]
-        assert not np.array_equal(use.answer(X, swapped, Q), expected), f"the two {end} labels make no difference"
+        return np.abs(use.answer(X, swapped, Q) - expected).max()
+
+    for end, rows in (("lowest", order[:2]), ("highest", order[-2:])):
+        is_noticed = change(rows) != 0
+        # An untrained network can heed labels so little that so small a swap is rounded away.
+        if not is_noticed and 0 < change(order[[0, -1]]) * np.ptp(y[rows]) / np.ptp(y) < 1e-6 * np.abs(expected).max():
+            raise SkipTest("its answers depend too little on the labels to tell")
+        assert is_noticed, f"the two {end} labels make no difference"
     return expected, expected
 
 
