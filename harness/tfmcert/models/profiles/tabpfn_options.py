@@ -23,7 +23,7 @@ ENCODINGS = ("none", "onehot", "ordinal", "ordinal_shuffled", "ordinal_very_comm
 LABEL_TRANSFORMS = ("safepower", "quantile_norm", "quantile_uni", "1_plus_log", "robust")
 TUNING = dict(calibrate_temperature=True, tuning_n_folds=1, tuning_holdout_frac=0.5)
 WORDS = (tables.missing, tables.discrete, frames.mixed, frames.missing_words)
-NO_PRODUCTS = dict(POLYNOMIAL_FEATURES="no")
+NO_PRODUCTS: dict[str, Any] = dict(POLYNOMIAL_FEATURES="no")
 """The v2.6 checkpoint asks for products of columns, which would otherwise reach a variant that is not about them."""
 
 
