@@ -36,7 +36,7 @@ QUANTIZED = 0.05
 
 
 def profile(task: Task) -> Profile:
-    presets = {name: Variant(configured(**NO_PRODUCTS | RELEASED_PRESETS[name])) for name in ("v2.6", "v3")}
+    presets = {name: Variant(configured(**{**NO_PRODUCTS, **RELEASED_PRESETS[name]})) for name in ("v2.6", "v3")}
     released, usual = presets["v3"].options, dict(fit_mode="fit_preprocessors")
     exact = dict(fit_mode="fit_with_cache", kv_cache_precision="auto")
     # Untransformed values hash alike on every processor.
