@@ -198,6 +198,18 @@ def test_autocast_and_no_grad_inside_the_map_are_repeated(y):
     torch.testing.assert_close((predictions, gradients), (whole.predictions, whole.gradients))
 
 
+@pytest.mark.parametrize("recomputing", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_labels_weights_and_directions_may_come_from_inference_mode(y, recomputing, fused):
+    g = transformer(64, 4)
+    _, expected = products(g, y)
+    half = memory.estimate(g, y).footprint.needed(2) // 2
+    with memory.limited(half if recomputing else None), torch.inference_mode():
+        is_recomputing, found = products(g, y.clone(), fused=fused)
+    assert is_recomputing == recomputing
+    torch.testing.assert_close(found, expected)
+
+
 def test_budgets_nest():
     with memory.limited(GIB):
         with memory.limited(None), memory.limited(5):

@@ -92,12 +92,12 @@ class Derivatives:
     def gradients_of(self, weights: torch.Tensor) -> torch.Tensor:
         """One gradient for each row of `weights` (m, queries). Under a tight budget they share the recomputation."""
         with _differentiating("once"):
-            return self._graph.gradients(weights.to(self.predictions))
+            return self._graph.gradients(weights.to(self.predictions, copy=True))
 
     def hessian_operator(self, weights: torch.Tensor) -> "HessianOperator":
         """The Hessian of the predictions' weighted sum. It holds a second graph for as long as it lives."""
         with _differentiating("twice"):
-            gradient, multiply = self._graph.linearize(weights.to(self.predictions))
+            gradient, multiply = self._graph.linearize(weights.to(self.predictions, copy=True))
         return HessianOperator(gradient, multiply, 1 if self.is_recomputing else MAX_AT_ONCE)
 
 
@@ -108,8 +108,8 @@ class HessianOperator:
         self.gradient, self._multiply, self._at_once = gradient, multiply, at_once
 
     def __matmul__(self, columns: Any) -> torch.Tensor:
-        directions = torch.as_tensor(columns).to(self.gradient)
         with _differentiating("twice"):
+            directions = torch.as_tensor(columns).to(self.gradient, copy=True)
             return self._multiply(directions[None])[0] if directions.ndim == 1 else self._multiply(directions.T).T
 
     def in_parallel(self, columns: Any) -> torch.Tensor:
@@ -143,10 +143,10 @@ class _WholeGraph:
         if not gradient.requires_grad:  # The map is linear.
             return gradient, torch.zeros_like
         grad = partial(torch.autograd.grad, inputs=self._labels, retain_graph=True, materialize_grads=True)
-        return gradient.detach(), lambda rows: torch.stack([grad((gradient * row).sum())[0].detach() for row in rows])
+        return gradient.detach(), lambda rows: torch.stack([grad(_paired(gradient, row))[0].detach() for row in rows])
 
     def _gradient(self, weights: torch.Tensor, *, differentiable: bool) -> torch.Tensor:
-        total = (self.predictions * weights).sum()  # Given the weights as a seed, torch would first import SymPy.
+        total = _paired(self.predictions, weights)
         (gradient,) = torch.autograd.grad(
             total, self._labels, retain_graph=True, create_graph=differentiable, allow_unused=True
         )
@@ -155,9 +155,17 @@ class _WholeGraph:
         return gradient
 
 
+def _paired(values: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
+    """Return a scalar to differentiate. Given the seed itself, torch would first import SymPy."""
+    return (values * seed).sum()
+
+
 @contextmanager
 def _differentiating(times: str) -> Iterator[None]:
-    """The forward pass has worked by now, so what fails here is an operation's derivative."""
+    """The forward pass has worked by now, so what fails here is an operation's derivative.
+
+    Copy the caller's tensors inside this block, since one that was made in inference mode cannot enter a graph.
+    """
     try:
         with strict_arithmetic():
             yield

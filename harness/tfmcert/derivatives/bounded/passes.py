@@ -34,7 +34,7 @@ class Recomputation:
     ) -> None:
         self._program, self._blocks, self._layers, self._width = program, plan.blocks, layers, width
         self._start, self._end = (program.labels, -1), plan.output
-        self._values = {self._start: labels.detach()}
+        self._values = {self._start: labels.detach().clone()}  # They may have been made in inference mode.
         with torch.no_grad():
             for block in self._blocks:
                 self._values |= self._run(block)[1]
