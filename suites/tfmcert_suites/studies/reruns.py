@@ -36,6 +36,8 @@ WITHOUT = {
 WIDEST = torch.backends.cpu.get_cpu_capability()
 CONDITIONS = ((2, False), (1, False), (3, True), (2, True), (3, False), (1, True))
 """Threads, and whether the widest are left on. The baseline has both 1 and True, so the least like it come first."""
+SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+"""Idle threads otherwise spin, which makes a run with more threads than free cores many times slower."""
 
 
 def _run(folder: Path, name: str, threads: int, widest: bool) -> tuple[Path, str]:
@@ -44,7 +46,7 @@ def _run(folder: Path, name: str, threads: int, widest: bool) -> tuple[Path, str
     if not timing.exists():
         counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         narrower = {} if widest else dict(zip(SWITCHES, WITHOUT[WIDEST], strict=True))
-        environment = os.environ | counts | {"MKL_DYNAMIC": "FALSE"} | narrower
+        environment = os.environ | SLEEPING | counts | {"MKL_DYNAMIC": "FALSE"} | narrower
         command = [sys.executable, "-m", "tfmcert", "run", str(folder / "gate.toml"), "--out", str(out)]
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         subprocess.run(command, env=environment, capture_output=True)  # The gate reports a run that fails.
