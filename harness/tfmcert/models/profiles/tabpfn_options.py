@@ -1,4 +1,7 @@
-"""The options of TabPFN that the contracts sweep."""
+"""The options of TabPFN that the contracts sweep.
+
+No subsample's size lets two classes tie for its last row, since NumPy breaks that tie differently by processor.
+"""
 
 from typing import Any, get_args, get_type_hints
 
@@ -53,7 +56,7 @@ def common_options() -> dict[str, Any]:
         for name in ("svd", "svd_quarter_components")
     ]
     narrow = [dict(name="quantile_uni", categorical_name="ordinal", max_features_per_estimator=3)]
-    seeded = configured(SUBSAMPLE_SAMPLES=0.8, **RELEASED_PRESETS["v3"]) | dict(tuning_config=TUNING)
+    seeded = configured(SUBSAMPLE_SAMPLES=0.75, **RELEASED_PRESETS["v3"]) | dict(tuning_config=TUNING)
     declared = dict(categorical_features_indices=[4])
     return {
         "ensemble": Variant(as_given=("n_estimators",)),
@@ -85,8 +88,8 @@ def common_options() -> dict[str, Any]:
         # The components of these words move with the processor, so only the outputs' shape and finiteness count.
         "text": Variant(configured(TRANSFORM_TEXT=True, TEXT_N_COMPONENTS=2), table=(frames.identifiers,), floor=1.0),
         "declared-empty-then-words": Variant(declared, table=(frames.mixed, frames.empty_then_words)),
-        "seeded-by-generator": tuned(seeded | dict(random_state=np.random.default_rng(0))),
-        "seeded-by-state": tuned(seeded | dict(random_state=np.random.RandomState(0))),
+        "seeded-by-generator/subsampled": tuned(seeded | dict(random_state=np.random.default_rng(0))),
+        "seeded-by-state/subsampled": tuned(seeded | dict(random_state=np.random.RandomState(0))),
         "listed-rows": configured(SUBSAMPLE_SAMPLES=[list(range(30)), list(range(10, 40))]),
         "infinities": Variant(configured(PASSTHROUGH_INF=True), table=(tables.infinite,)),
         "dates": Variant(configured(TRANSFORM_DATES=True), table=(frames.dates,)),
@@ -111,7 +114,7 @@ def class_options() -> dict[str, Any]:
     return {
         "balanced": dict(balance_probabilities=True),
         "majority-downsampled": configured(SUBSAMPLE_SAMPLES=32, SAMPLE_SUBSAMPLING_METHOD="majority_downsample"),
-        "subsampled-rare-class": Variant(configured(4, SUBSAMPLE_SAMPLES=12), table=(tables.rare_class,)),
+        "subsampled-rare-class/13-rows": Variant(configured(4, SUBSAMPLE_SAMPLES=13), table=(tables.rare_class,)),
         "tuned-rare-class": tuned(dict(tuning_config=dict(TUNING, tuning_n_folds=2)), table=(tables.rare_class,)),
         "classes-rotated": configured(4, CLASS_SHIFT_METHOD="rotate"),
         "many-classes": Variant(size=dict(rows=80, classes=12)),
