@@ -13,11 +13,11 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from tfmcert import InputError, TfmcertWarning, check_contracts
+from tfmcert import InputError, Profile, TfmcertWarning, check_contracts
 from tfmcert.models.model import Model
 
 
@@ -257,6 +257,72 @@ def test_lost_labels_are_told_from_an_estimator_that_hardly_heeds_any(estimator,
     assert outcome.status == status
 
 
+@pytest.mark.parametrize(("kept", "status"), [(0.6, "holds"), (0.4, "broken")])
+def test_a_loss_of_skill_is_counted_in_explained_variance(kept, status):
+    class Shrinking(LeastSquares):
+        def fit(self, X, y):
+            super().fit(X, y.mean() + (kept if len(X) > 1000 else 1) * (y - y.mean()))
+
+    (outcome,) = check_contracts(Shrinking, only="outputs/learns/long").contracts
+    assert outcome.status == status
+    assert outcome.gap == pytest.approx((1 - kept) ** 2, abs=0.05)
+    assert ("in R², and 0.25 is allowed" in outcome.detail) == (status == "broken")
+
+
+@pytest.mark.parametrize(("queries", "status"), [(1, "broken"), (np.inf, "refused")])
+def test_a_size_that_is_answered_in_a_batch_cannot_be_refused_for_a_lone_query(queries, status):
+    class Choosy(Neighbours):
+        def predict(self, X):
+            if len(self.X) > 1000 and len(X) <= queries:
+                raise ValueError("not after so many rows")
+            return super().predict(X)
+
+    assert statuses(check_contracts(Choosy, only="sizes/long/alone")) == {"sizes/long/alone": status}
+
+
+def test_an_estimator_may_refuse_fewer_rows_than_the_plain_table_has():
+    assert check_contracts(KNeighborsRegressor(40)).passed
+
+
+@pytest.mark.parametrize(("error", "status"), [(ValueError, "skipped"), (IndexError, "broken")])
+def test_only_a_refusal_of_the_earlier_table_skips_a_refit(error, status):
+    class FourColumns(LeastSquares):
+        def fit(self, X, y):
+            if X.shape[1] != 4:
+                raise error("four columns")
+            super().fit(X, y)
+
+    assert statuses(check_contracts(FourColumns, only="memory/refit-shape")) == {"memory/refit-shape": status}
+
+
+@pytest.mark.parametrize("arrange", [np.transpose, np.array, list, lambda rows: [row[:, None] for row in rows]])
+def test_quantiles_are_read_in_every_arrangement(arrange):
+    class Spread(LeastSquares):
+        def predict_quantiles(self, X, levels):
+            return arrange([self.predict(X) + level - 0.5 for level in levels])
+
+    report = check_contracts(Spread, only=["outputs/quantile-levels", "outputs/mean-among-quantiles"])
+    assert list(statuses(report).values()) == ["holds", "holds"]
+
+
+@pytest.mark.parametrize("form", [dict, Profile])
+def test_a_profile_takes_its_short_forms_either_way(form):
+    profile = form(promises="label-shift", sizes={"big": {"rows": 90}}, steady={"tol": 1e-6})
+    report = check_contracts(Ridge(), only=["tables/big", "equivariance/label-shift"], profile=profile)
+    assert set(statuses(report).values()) == {"holds"}
+    assert report.options["tol"] == 1e-6
+
+
+def test_a_known_failure_names_a_distribution_and_not_its_module(tmp_path, monkeypatch):
+    (info := tmp_path / "my_models-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-models\nVersion: 1.0\n")
+    (info / "top_level.txt").write_text(__name__.partition(".")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    for versions, status in (("<2", "known"), (">=2", "broken")):
+        known = [dict(contracts=["queries"], reason="by design", package="My_Models", versions=versions)]
+        assert check_contracts(Squeezing(), only="queries/alone/plain", known=known).contracts[0].status == status
+
+
 class Squeezing(LeastSquares):
     def predict(self, X):
         return super().predict(X) + 0.1 * (len(X) == 1)
@@ -287,7 +353,7 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
         (Ridge(), {"known": {"tables": ""}}, "each has contracts and a reason"),
         (Ridge(), {"known": "absent.toml"}, "cannot read"),
         (Ridge(), {"profile": {"promises": ["label-shfit"]}}, "did you mean 'label-shift'"),
-        (Ridge(), {"profile": {"accepts": "missing"}}, "takes a list"),
+        (Ridge(), {"profile": {"accepts": "mising"}}, "did you mean 'missing'"),
         (Ridge(), {"profile": {"routes": {"solver": "svd"}}}, "dicts by name"),
         (Ridge(), {"profile": {"route": {}}}, "did you mean 'routes'"),
     ],

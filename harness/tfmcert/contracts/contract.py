@@ -73,6 +73,8 @@ class Contract:
     floor: float = FLOOR
     rounding: Literal["features", "all", "none"] = "features"
     """The inputs that are moved by one rounding to measure the tolerance."""
+    is_skill: bool = False
+    """Its sides are scores, such as R², and its floor is the loss that is allowed."""
     reloads: bool = False
     """It is about what happens when weights are loaded, so they are not kept from an earlier fit."""
 

@@ -67,7 +67,11 @@ class Judge:
         return {name: value for name, value in size.items() if name != "classes" or self._classes}
 
     def unit(self, contract: Contract) -> float:
-        """The deviation of the contract's labels, or 1 for probabilities and for labels that do not vary."""
+        """What a gap is counted in."""
+        return 1.0 if contract.is_skill else self._deviation(contract)
+
+    def _deviation(self, contract: Contract) -> float:
+        """That of the contract's labels, or 1 for classes and for labels that do not vary."""
         if self._classes:
             return 1.0
         return float(np.nanstd(np.asarray(self._table(contract)[1], dtype=float))) or 1.0
@@ -82,13 +86,16 @@ class Judge:
             detail = f"one rounding of the inputs moves its outputs by {tolerance / MARGIN:.2g}, too far to judge"
             return Outcome(contract.name, "skipped", gap, tolerance, detail)
         status: Status = "holds" if gap <= tolerance else "broken"
-        unit = "in probability" if self._classes else "label deviations"
-        detail = f"the gap is {gap:.2g} {unit}, and rounding explains {tolerance:.2g}"
+        unit = "in probability" if self._classes else "in R²" if contract.is_skill else "label deviations"
+        allowed = f"{tolerance:.2g} is allowed" if contract.is_skill else f"rounding explains {tolerance:.2g}"
+        detail = f"the gap is {gap:.2g} {unit}, and {allowed}"
         outcome = Outcome(contract.name, status, gap, tolerance, "" if status == "holds" else detail)
         if not self.keeps_outputs:
             return outcome
         leeway = max(tolerance, gap, MARGIN * self._noise_of_table(contract))
-        return replace(outcome, outputs=digest(found), leeway=leeway)
+        # Stored baselines hold every output over the labels' deviation, even a skill.
+        kept = found / self._deviation(contract) if contract.is_skill else found
+        return replace(outcome, outputs=digest(kept), leeway=leeway)
 
     def _noise(self, contract: Contract, expected: Any, rounding: int) -> float:
         """Only the expected side counts: the noise of a faulty side would excuse its own fault."""
@@ -152,9 +159,10 @@ class Judge:
         if variant.options and not (variant.table or variant.size) and not self._answers_to(fresh):
             return True
         changed = [(*contract.table, step) for step in contract.steps[len(contract.table) :]]
-        # A contract's own needs are those of inputs that its relation makes, which cannot be tried apart.
         given = (replace(fresh, table=table) for table in (contract.table, *changed))
-        return not contract.needs and all(map(self._answers_to, given))
+        # But for an unusual size, its own needs are of inputs that its relation makes, which cannot be tried apart.
+        made = contract.needs - {"unusual"} if variant.size else contract.needs
+        return not made and all(map(self._answers_to, given))
 
     def _answers_to(self, contract: Contract) -> bool:
         with suppress(Exception):

@@ -65,9 +65,9 @@ class Profile:
     """A variant is skipped, and not broken, where the installed release lacks one of its options."""
 
     def __post_init__(self) -> None:
+        for name, value in self._spelled_out().items():
+            object.__setattr__(self, name, value)
         for kind, declared, offered in (("promise", self.promises, PROMISES), ("kind of input", self.accepts, INPUTS)):
-            if isinstance(declared, str):
-                raise InputError(f"a profile takes a list, even of one {kind}: write [{declared!r}]")
             for name in declared:
                 if name not in offered:
                     raise unknown(kind, str(name), offered)
@@ -75,6 +75,15 @@ class Profile:
             given = getattr(self, name)
             if not isinstance(given, Mapping) or not all(isinstance(v, Variant | Mapping) for v in given.values()):
                 raise InputError(f"a profile's {name} are dicts by name, as in {{'mine': {{'option': 1}}}}")
+
+    def _spelled_out(self) -> dict[str, Any]:
+        """The full form of each field that was given in short: one name for a list, or a dict for a variant."""
+        given = vars(self)
+        full: dict[str, Any] = {name: [given[name]] for name in ("promises", "accepts") if isinstance(given[name], str)}
+        full |= {name: Variant(given[name]) for name in ("steady", "plainest") if isinstance(given[name], Mapping)}
+        if isinstance(self.sizes, Mapping):
+            full["sizes"] = {name: _sized(size) for name, size in self.sizes.items()}
+        return full
 
     def promised(self, promise: str) -> Variant:
         """The variant under which a promise is kept."""
@@ -94,14 +103,9 @@ def as_profile(declared: Any, inherited: Profile) -> Profile:
     names = [entry.name for entry in fields(Profile)]
     for name in declared.keys() - set(names):
         raise unknown("field of a profile", str(name), names)
-    profile = replace(inherited, **declared)
-    single: dict[str, Any] = {
-        name: Variant(declared[name]) for name in ("steady", "plainest") if isinstance(declared.get(name), Mapping)
-    }
-    sizes = {
-        name: Variant(size=size)
-        if isinstance(size, Mapping) and size.keys() <= {"rows", "columns", "classes"}
-        else size
-        for name, size in profile.sizes.items()
-    }
-    return replace(profile, sizes=sizes, **single)
+    return replace(inherited, **declared)
+
+
+def _sized(declared: Any) -> Any:
+    is_a_size = isinstance(declared, Mapping) and declared.keys() <= {"rows", "columns", "classes"}
+    return Variant(size=declared) if is_a_size else declared

@@ -52,5 +52,5 @@ def quantiles_by_keyword(
     found = np.array(ask(Q, **{keyword: list(levels)}, **call), dtype=float)
     # A square answer does not show which, and that to a single query does.
     sample = np.array(ask(Q[:1], **{keyword: list(levels)}, **call)) if len(Q) == len(levels) > 1 else found
-    is_by_level = sample.ndim == 2 and len(sample) == len(levels)
-    return found.T if is_by_level else np.reshape(found, (len(Q), len(levels)))
+    is_by_level = sample.ndim > 1 and len(sample) == len(levels)
+    return np.reshape(found.T if is_by_level else found, (len(Q), len(levels)))

@@ -1,6 +1,7 @@
 """What an estimator learns of an easy table is not lost to its ensemble, to more rows, or to the order of classes."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from unittest import SkipTest
 
@@ -65,18 +66,18 @@ def columns_in_place(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 
 
 def contracts(subject: Subject) -> Iterator[Contract]:
-    profile = subject.profile
+    profile, scored = subject.profile, partial(Contract, floor=SKILL, is_skill=True)
     if profile.plainest:
         ensemble = variants(profile.options).get("ensemble", Variant())
-        yield Contract("outputs/learns/ensemble", still_learns, variant=ensemble, usual=profile.plainest, floor=SKILL)
+        yield scored("outputs/learns/ensemble", still_learns, variant=ensemble, usual=profile.plainest)
     if subject.reader is predicted_classes:
         return
     if subject.task == "classification":
-        yield Contract("outputs/learns/renamed", still_learns, (), {"rotate": 1}, needs=UNUSUAL, floor=SKILL)
+        yield scored("outputs/learns/renamed", still_learns, (), {"rotate": 1}, needs=UNUSUAL)
         for table in (tables.two_classes, tables.numeral_classes):
-            yield Contract(named("outputs/columns", table), columns_in_place, (table,), needs=UNUSUAL, floor=SKILL)
+            yield scored(named("outputs/columns", table), columns_in_place, (table,), needs=UNUSUAL)
     for name, size in sizes(subject).items():
         if "classes" in size.size:
-            yield Contract(named("outputs/columns", name), columns_in_place, variant=size, needs=UNUSUAL, floor=SKILL)
+            yield scored(named("outputs/columns", name), columns_in_place, variant=size, needs=UNUSUAL)
         elif size.size.get("rows", 0) > 200:
-            yield Contract(named("outputs/learns", name), learns_from_more, variant=size, needs=UNUSUAL, floor=SKILL)
+            yield scored(named("outputs/learns", name), learns_from_more, variant=size, needs=UNUSUAL)

@@ -65,7 +65,7 @@ def other_table(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """An estimator's answers are the same after another has been fitted on other features."""
     model = use.fit(X, y)
     expected = use.ask(model, Q)
-    use.answer(2 * X[:30, ::-1] + 1, y[:30], 2 * Q[:, ::-1] + 1)
+    use.answer(np.r_[2 * X[:, ::-1] + 1, X[:5]], np.r_[y, y[:5]], 2 * Q[:, ::-1] + 1)
     return use.ask(model, Q), expected
 
 

@@ -49,7 +49,7 @@ def refit_shape(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     try:
         model = use.fit(other_X, other_y)
         use.ask(model, other_Q)
-    except Exception as error:
+    except (ValueError, TypeError, AssertionError, RuntimeError) as error:
         raise SkipTest(f"it does not take the earlier table ({error})") from error
     model.fit(X, y)
     return use.ask(model, Q), expected

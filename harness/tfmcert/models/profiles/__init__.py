@@ -45,16 +45,25 @@ def applying(entries: list[Known], estimator: Any, task: Task) -> list[Known]:
     """Those about the installed releases, for this estimator and those that it holds."""
     given = parameters(estimator)
     parts = [estimator, *(value for value in given.values() if hasattr(value, "fit"))]
-    packages = {canonicalize_name(DISTRIBUTIONS.get(name, name)) for part in parts for name in packages_of(part)}
+    modules = {name for part in parts for name in packages_of(part)}
     classes = {kind.__name__ for part in parts for kind in type(part).__mro__}
     return [
         entry
         for entry in entries
-        if (entry.package is None or (canonicalize_name(entry.package) in packages and _is_installed(entry)))
+        if (entry.package is None or (_provides(entry.package, modules) and _is_installed(entry)))
         and entry.task in (None, task)
         and (not entry.estimators or classes.intersection(entry.estimators))
         and all(Path(str(given.get(name))).match(pattern) for name, pattern in entry.parameters.items())
     ]
+
+
+def _provides(package: str, modules: set[str]) -> bool:
+    """Whether one of these top-level modules comes from the distribution, whose name need not be theirs."""
+    names = [DISTRIBUTIONS.get(module, module) for module in modules]
+    if package not in (*PACKAGES, *DISTRIBUTIONS.values()):  # Reading every distribution's files takes a while.
+        owners = metadata.packages_distributions()
+        names += [owner for module in modules for owner in owners.get(module, ())]
+    return canonicalize_name(package) in map(canonicalize_name, names)
 
 
 def _is_installed(entry: Known) -> bool:
