@@ -83,10 +83,16 @@ def halves(h):
     return F.linear(F.silu(first) * second, DOWN)
 
 
+def masked_meanwhile(h):
+    wide, is_positive = F.linear(h, UP), h > 0
+    return torch.where(is_positive, F.linear(wide.tanh(), DOWN), h)
+
+
 FEED_FORWARD = {
     "plain": lambda h: h + F.linear(F.gelu(F.linear(h, UP, UP[:, 0])), DOWN),
     "gated": lambda h: h + F.linear(F.silu(F.linear(h, UP)) * F.linear(h, GATE), DOWN),
     "in halves": lambda h: h + halves(h),
+    "masked meanwhile": masked_meanwhile,
     "added in place": lambda h: h.add_(F.linear(F.linear(h, UP).tanh() * UP[:, 1], DOWN)),
     "transposed": lambda h: F.linear(F.gelu(F.linear(h.transpose(0, 1), UP)), DOWN).view(-1, 3, 4).transpose(0, 1),
 }

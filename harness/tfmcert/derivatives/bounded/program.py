@@ -31,6 +31,8 @@ class Variable:
     memory: Memory
     shape: tuple[int, ...] = ()
     is_contiguous: bool = True
+    is_tracked: bool = True
+    """Whether autograd tracked it when it was made. A mask is not."""
     made: int = -1
     """The instruction that makes it, or -1 for the labels."""
     last_read: int = -1

@@ -128,7 +128,8 @@ class _Recorder(EagerAttention):
 
     def _declare(self, tensor: torch.Tensor) -> Variable:
         memory = self._memories.setdefault(tensor.untyped_storage(), Memory())
-        self._variables[tensor] = variable = Variable(tensor.nbytes, memory, tensor.shape, tensor.is_contiguous())
+        variable = Variable(tensor.nbytes, memory, tensor.shape, tensor.is_contiguous(), tensor.requires_grad)
+        self._variables[tensor] = variable
         return variable
 
 

@@ -94,5 +94,5 @@ def _call(
 ) -> Instruction:
     leaves, structure = tree_flatten((args, {}))
     footprint = Footprint(largest=sum(variable.size for variable in results))
-    tracked = dict.fromkeys(reads, True)
+    tracked = dict.fromkeys(reads, all(variable.is_tracked for variable in results))
     return Instruction(function, leaves, structure, tracked, True, None, dict(enumerate(results)), None, footprint)
