@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+import logging
+import os
 import warnings
 from collections import Counter
 
@@ -13,7 +15,7 @@ import torch
 from scipy.special import softmax
 from scipy.stats import norm
 
-from tfmcert.contracts.ambient import isolated
+from tfmcert.contracts.ambient import isolated, settings
 from tfmcert.contracts.contract import Variant
 from tfmcert.contracts.known import matches
 from tfmcert.contracts.profile import PROMISES
@@ -442,6 +444,42 @@ def test_a_fault_breaks_its_contract_and_the_script_shows_it(name):
     assert outcome.status == "broken"
     with pytest.raises((AssertionError, IndexError, TypeError, ValueError)):
         run(outcome.script)
+
+
+SETTERS = {
+    "divide": lambda: np.seterr(divide="ignore"),
+    "precision": lambda: np.set_printoptions(precision=3),
+    "assume_finite": lambda: sklearn.set_config(assume_finite=True),
+    "display.max_rows": lambda: pd.set_option("display.max_rows", 3),
+    "A_NEW_VARIABLE": lambda: os.environ.update(A_NEW_VARIABLE="1"),
+    "AN_OLD_VARIABLE": lambda: os.environ.pop("AN_OLD_VARIABLE", None),
+    "root logger": lambda: logging.getLogger().setLevel(5),
+    "is_grad_enabled": lambda: torch.set_grad_enabled(False),
+}
+
+
+class Meddling(Sound):
+    def __init__(self, setting):
+        super().__init__()
+        self.setting = setting
+
+    def fit(self, X, y):
+        SETTERS[self.setting]()
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize("setting", SETTERS)
+def test_a_changed_setting_is_named_by_the_check_and_by_its_script_and_put_back(setting, monkeypatch):
+    def state():
+        return {name: value for name, (value, _) in settings().items()}
+
+    monkeypatch.setenv("AN_OLD_VARIABLE", "1")
+    before = state()
+    (outcome,) = check_contracts(Meddling(setting), only="memory/leaves-settings").broken
+    assert setting in outcome.detail
+    with pytest.raises(AssertionError, match=setting):
+        run(outcome.script)
+    assert state() == before
 
 
 @pytest.mark.parametrize("sound", [Sound, SoundClassifier])

@@ -1,7 +1,5 @@
 """No memory of the process: an estimator neither depends on its global state nor changes it."""
 
-import logging
-import os
 import random
 import sys
 import warnings
@@ -13,7 +11,7 @@ import numpy as np
 import sklearn
 
 from tfmcert.contracts import frames, tables
-from tfmcert.contracts.ambient import seed_everything
+from tfmcert.contracts.ambient import put_back, seed_everything, settings
 from tfmcert.contracts.contract import Contract, Pair
 from tfmcert.contracts.families.tables import repeatable
 from tfmcert.contracts.subject import Subject, is_scikit_learn
@@ -23,18 +21,6 @@ from tfmcert.contracts.use import Use
 def draws() -> dict[str, float]:
     found = {"random": random.random(), "NumPy": np.random.random()}
     return found | ({"torch": sys.modules["torch"].rand(()).item()} if "torch" in sys.modules else {})
-
-
-def settings() -> dict[str, Any]:
-    found = {**sklearn.get_config(), **os.environ, "the warning filters": list(warnings.filters)}
-    found |= {"NumPy's errors": np.geterr(), "NumPy's printing": np.get_printoptions()}
-    found |= {"the root logger's level": logging.getLogger().level}
-    if torch := sys.modules.get("torch"):
-        getters = "get_num_threads", "get_default_dtype", "is_grad_enabled", "get_float32_matmul_precision"
-        found |= {
-            f"torch.{name}": getattr(torch, name)() for name in (*getters, "are_deterministic_algorithms_enabled")
-        }
-    return found
 
 
 def does_not_reseed(use: Use, X: Any, y: Any, Q: Any) -> Pair:
@@ -51,13 +37,15 @@ def does_not_reseed(use: Use, X: Any, y: Any, Q: Any) -> Pair:
 
 def leaves_settings(use: Use, X: Any, y: Any, Q: Any) -> Pair:
     """The process's settings are the same after a fit and a prediction."""
+    before = settings()
     use.usual(X, y, Q)  # The first use may import modules, which set things of their own.
+    put_back(before)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(2)
     warnings.simplefilter("default")
-    before = settings()
+    before, filters = settings(), list(warnings.filters)
     found = use.answer(X, y, Q)
-    changed = sorted(name for name, value in settings().items() if before.get(name) != value)
+    changed = put_back(before) + ["the warning filters"] * (warnings.filters != filters)
     assert not changed, f"it changes {', '.join(changed)}"
     return found, found
 
