@@ -12,8 +12,7 @@ from tfmcert.grid.reading import read_grid
 from tfmcert.measure.record import Result
 from tfmcert.models.random_copy import random_copy
 from tfmcert.models.weights import architecture_of
-from tfmcert.report.experiment import find_experiment
-from tfmcert.report.findings import Finding, Findings
+from tfmcert.report.experiment import Finding, Findings, find_experiment
 from tfmcert_suites.experiments import EXPERIMENTS, GRIDS
 from tfmcert_suites.experiments.tables import published
 from tfmcert_suites.studies import margins

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tfmcert.certification.certify import certify as certify
-    from tfmcert.certification.estimator import certify_estimator as certify_estimator
+    from tfmcert.certification.certify import certify_estimator as certify_estimator
     from tfmcert.certification.hessian import hessian as hessian
     from tfmcert.contracts.profile import Profile as Profile
     from tfmcert.errors import InputError as InputError
@@ -33,7 +33,7 @@ _HOMES = {
     "capture_call": "models.adapter",
     "certificates": "geometry.certificates",
     "certify": "certification.certify",
-    "certify_estimator": "certification.estimator",
+    "certify_estimator": "certification.certify",
     "check_contracts": "models.profiles.checking",
     "hessian": "certification.hessian",
     "joint_gain": "gain.trial",

@@ -6,9 +6,8 @@ import torch
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 
 import tfmcert
-from tfmcert.black_box.certification import certify_refitter
-from tfmcert.black_box.fingerprint import black_box_fingerprint
 from tfmcert.black_box.refitting import Refitter
+from tfmcert.black_box.search import black_box_fingerprint, certify_refitter
 from tfmcert.progress import silent
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import tfmcert
-from tfmcert.data import openml as source
+from tfmcert.data import sources as source
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.features import encode_features
 from tfmcert.data.sources import load_table

@@ -8,9 +8,9 @@ import tfmcert
 from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.fused import FusedLayers
 from tfmcert.derivatives.one_pass import tiling
-from tfmcert.derivatives.one_pass.needs import Needs
 from tfmcert.derivatives.one_pass.rules import pointwise
 from tfmcert.derivatives.one_pass.tape import record
+from tfmcert.derivatives.one_pass.tiling import Needs
 from tfmcert.derivatives.products import Derivatives
 from tfmcert.errors import AssumptionError, UnavailableError
 from tfmcert.progress import silent

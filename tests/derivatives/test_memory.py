@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tfmcert
-from tfmcert.derivatives import limits, memory
+from tfmcert.derivatives import memory
+from tfmcert.derivatives import memory as limits
 from tfmcert.derivatives.products import Derivatives
 from tfmcert.errors import UnavailableError
 

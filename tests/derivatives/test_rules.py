@@ -12,7 +12,9 @@ from tfmcert.derivatives.bounded import planning
 from tfmcert.derivatives.bounded.passes import Recomputation
 from tfmcert.derivatives.bounded.recording import record_program
 from tfmcert.derivatives.engines import compute_hessians
-from tfmcert.derivatives.one_pass import gram, rules, tile_threads
+from tfmcert.derivatives.one_pass import rules
+from tfmcert.derivatives.one_pass import workspace as gram
+from tfmcert.derivatives.one_pass import workspace as tile_threads
 from tfmcert.derivatives.one_pass.rules import general, linear, movement, normalization, pointwise
 from tfmcert.derivatives.one_pass.tape import record
 from tfmcert.derivatives.products import Derivatives

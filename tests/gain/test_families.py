@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from tfmcert.data.stream import Stream
-from tfmcert.gain.tasks import family_named
+from tfmcert.data.synthetic import Stream
+from tfmcert.gain.trial import family_named
 from tfmcert_controls.families import OUTLIER_SCALE, ROWS
 from tfmcert_controls.optimal import bayes, best_fixed_weights
 

@@ -6,12 +6,11 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.errors import AssumptionError, InputError
-from tfmcert.gain import cache
+from tfmcert.gain import reference as cache
 from tfmcert.gain.reference import fit_reference
-from tfmcert.gain.tasks import family_named
-from tfmcert.gain.trial import draw_trial, joint_gain, judge, replaying
+from tfmcert.gain.trial import draw_trial, family_named, joint_gain, judge, replaying
 from tfmcert_controls.families import ROWS
 from tfmcert_controls.optimal import bayes, best_fixed_weights
 from tfmcert_suites.studies.gain import separable_predictors

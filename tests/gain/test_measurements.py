@@ -7,8 +7,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import tfmcert
-from tfmcert.gain.tasks import family_named
-from tfmcert.gain.trial import draw_trial, joint_gain, replaying
+from tfmcert.gain.trial import draw_trial, family_named, joint_gain, replaying
 from tfmcert.measure.measurements.computation import COMPUTATION
 from tfmcert.measure.record import Result
 
@@ -23,8 +22,8 @@ gain_tasks = 100
 """
 SUBJECT = """
 import os
-from tfmcert.data.stream import Stream
-from tfmcert.gain.tasks import family_named
+from tfmcert.data.synthetic import Stream
+from tfmcert.gain.trial import family_named
 from tfmcert_controls.optimal import bayes, best_fixed_weights
 
 FAMILY = family_named("hidden-pair")

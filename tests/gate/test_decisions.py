@@ -6,8 +6,7 @@ import pytest
 
 from tfmcert.gate.differences import differences
 from tfmcert.gate.drift import check_drift
-from tfmcert.gate.judging import gate
-from tfmcert.gate.thresholds import check_thresholds
+from tfmcert.gate.judging import check_thresholds, gate
 from tfmcert.measure.catalogue import averaged
 from tfmcert.measure.checks import bound
 from tfmcert.measure.measured import SettingRun

@@ -4,7 +4,7 @@ import pytest
 import tfmcert
 from tfmcert.geometry.first_order import first_order
 from tfmcert.geometry.manifold import TangentSpace
-from tfmcert.geometry.probes import probe_estimate, tangent_probes
+from tfmcert.geometry.sketch import probe_estimate, tangent_probes
 from tfmcert_controls import affine, coupled
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tfmcert.errors import AssumptionError
-from tfmcert.gain.computation import control_residuals, plain_residuals
+from tfmcert.gain.reference import control_residuals, plain_residuals
 from tfmcert.geometry.residual import Residuals
 from tfmcert_controls import coupled, separable
 from tfmcert_controls.computations import COMPUTATIONS

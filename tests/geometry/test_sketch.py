@@ -4,11 +4,9 @@ import torch
 
 import tfmcert
 from tfmcert.geometry.certificates import Corrections
-from tfmcert.geometry.estimate import estimate as _estimate
 from tfmcert.geometry.manifold import TangentSpace
-from tfmcert.geometry.probes import rademacher
-from tfmcert.geometry.seen import Seen
-from tfmcert.geometry.sketch import MIN_PRODUCTS, sketch
+from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen, rademacher, sketch
+from tfmcert.geometry.sketch import estimate as _estimate
 from tfmcert.verdict import share_interval
 from tfmcert_controls import coupled, separable, standardized
 

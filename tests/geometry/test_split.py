@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tfmcert.geometry.certificates import Corrections
-from tfmcert.geometry.split import attention_effect, residual_weights
+from tfmcert.geometry.residual import attention_effect, residual_weights
 
 # With two groups of equal labels, these three have norm one and are orthogonal.
 CORRECTIONS = Corrections([1.0, 1, 1, -1, -1, -1])

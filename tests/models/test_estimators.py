@@ -12,7 +12,7 @@ from sklearn.linear_model import BayesianRidge, Ridge
 import tfmcert
 from tfmcert.errors import AssumptionError, UnavailableError
 from tfmcert.models import registry, tabfm
-from tfmcert.models.forecast import LEVELS
+from tfmcert.models.adapter import LEVELS
 from tfmcert.models.model import Model
 from tfmcert.models.refits import forecast, prepare_for_refits
 

@@ -10,7 +10,7 @@ from tfmcert.measure.bench import Bench, context_for
 from tfmcert.measure.measurements.distribution import coverage, crps
 from tfmcert.measure.pipeline import measure
 from tfmcert.measure.setting import Setting
-from tfmcert.models.forecast import LEVELS
+from tfmcert.models.adapter import LEVELS
 
 NORMAL = stats.norm.ppf(LEVELS)
 

@@ -9,8 +9,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from tfmcert.data.features import standardize_features
 from tfmcert.data.sources import load_table
-from tfmcert.data.stream import Stream
-from tfmcert.data.synthetic import MULTI_INDEX, NOISE
+from tfmcert.data.synthetic import MULTI_INDEX, NOISE, Stream
 from tfmcert_controls import affine, coupled, standardized
 from tfmcert_suites.paper import smoothers, surrogates, taylor
 from tfmcert_suites.paper.local_model import PENALTY, LocalModel, fit_local_model

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tfmcert.compare import inside, measuring
+from tfmcert.compare.environments import Overlay
+from tfmcert.compare.jobs import JOB, Job
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.provenance import code
-from tfmcert.runs.releases import inside, measuring
-from tfmcert.runs.releases.jobs import JOB, Job
-from tfmcert.runs.releases.overlays import Overlay
 
 
 @pytest.fixture(autouse=True)

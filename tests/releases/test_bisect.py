@@ -2,7 +2,7 @@
 
 import pytest
 
-from tfmcert.runs.releases import bisection, cache
+from tfmcert.compare import bisection, cache
 
 ALONE, REORDERED = "contracts.queries/alone/plain", "contracts.queries/reordered/plain"
 BUG = "p + 0.1 * (len(p) == 1)"

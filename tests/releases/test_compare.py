@@ -10,18 +10,18 @@ import psutil
 import pytest
 import torch
 
+from tfmcert.compare import cache
+from tfmcert.compare.comparison import compare
+from tfmcert.compare.inside import settings_of
+from tfmcert.compare.jobs import Job
+from tfmcert.compare.measuring import Measured, Measurer
+from tfmcert.compare.programs import follow
+from tfmcert.compare.sides import Checkpoint, parse_side
+from tfmcert.compare.steps import crash
 from tfmcert.errors import UnavailableError
 from tfmcert.gate.judging import gate
 from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.record import Inputs, Record, Result, Weights
-from tfmcert.runs.releases import cache
-from tfmcert.runs.releases.comparison import compare
-from tfmcert.runs.releases.inside import settings_of
-from tfmcert.runs.releases.jobs import Job
-from tfmcert.runs.releases.measuring import Measured, Measurer
-from tfmcert.runs.releases.programs import follow
-from tfmcert.runs.releases.sides import Checkpoint, parse_side
-from tfmcert.runs.releases.steps import crash
 
 DEPENDS_ON_THE_BATCH = "p + 0.1 * (len(p) == 1)"
 ALONE = "contracts.queries/alone/plain"

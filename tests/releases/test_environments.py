@@ -4,11 +4,11 @@ import zipfile
 
 import pytest
 
+from tfmcert.compare import cache
+from tfmcert.compare.environments import environment_for
+from tfmcert.compare.programs import call
+from tfmcert.compare.sides import parse_side
 from tfmcert.errors import UnavailableError
-from tfmcert.runs.releases import cache
-from tfmcert.runs.releases.environments import environment_for
-from tfmcert.runs.releases.programs import call
-from tfmcert.runs.releases.sides import parse_side
 
 
 def install(side):

@@ -1,7 +1,7 @@
 """The search through git's history, with marks read straight from the commits."""
 
-from tfmcert.runs.releases.repository import Repository
-from tfmcert.runs.releases.search import first_bad
+from tfmcert.compare.bisection import first_bad
+from tfmcert.compare.repository import Repository
 
 
 def search(project, good, skipped=()):

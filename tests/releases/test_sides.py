@@ -2,9 +2,9 @@
 
 import pytest
 
+from tfmcert.compare import snapshots
+from tfmcert.compare.sides import Checkout, Checkpoint, Release, Revision, parse_side
 from tfmcert.errors import InputError
-from tfmcert.runs.releases import snapshots
-from tfmcert.runs.releases.sides import Checkout, Checkpoint, Release, Revision, parse_side
 
 
 def files_of(side):

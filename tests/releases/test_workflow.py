@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tfmcert.compare import workflow
+from tfmcert.compare.workflow import render_workflow
 from tfmcert.errors import InputError
-from tfmcert.runs.releases import workflow
-from tfmcert.runs.releases.workflow import render_workflow
 
 
 def steps(text):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfmcert.data.features import standardize_features
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.geometry.certificates import ratio
 from tfmcert.geometry.manifold import Array, TangentSpace
 

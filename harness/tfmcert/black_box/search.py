@@ -1,22 +1,135 @@
 """How the budget is spent: on a few contrasts of each test, and then on confirming the largest."""
 
-from dataclasses import dataclass, replace
-from math import ceil, isfinite
+from dataclasses import dataclass, field, replace
+from math import ceil, isfinite, nan
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.special import chdtri
 
-from tfmcert.black_box import designs, floor
-from tfmcert.black_box.candidate import CORNERS, MIN_COPIES, Candidate, Cause, Evidence
+from tfmcert.black_box import designs
+from tfmcert.black_box.candidate import (
+    CORNERS,
+    ERRORS,
+    MIN_COPIES,
+    Candidate,
+    Cause,
+    Evidence,
+    Floors,
+    floors_of,
+    of_classes,
+)
 from tfmcert.black_box.confirmation import confirm
 from tfmcert.black_box.designs import Contrast, Labels
-from tfmcert.black_box.effect import effect_interval, root_mean_square
-from tfmcert.black_box.fingerprint import fingerprint_contrast
 from tfmcert.black_box.refitting import Refitter
-from tfmcert.black_box.result import EstimatorCertification, Witness
-from tfmcert.data.stream import Stream
-from tfmcert.errors import AssumptionError
-from tfmcert.geometry.manifold import Array
+from tfmcert.data.synthetic import Stream
+from tfmcert.errors import AssumptionError, InputError
+from tfmcert.geometry.manifold import Array, as_array, standardize
+from tfmcert.progress import Progress
 from tfmcert.verdict import Verdict
+
+# MERGED
+# What the black-box tests return.
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Fit on each label vector and predict row `query`: the weighted sum would be zero for the excluded class."""
+
+    labels: Any = field(repr=False)
+    """Shape (4, n)."""
+    coefficients: tuple[float, ...]
+    query: int
+    column: int | None
+    """For a classifier, the column of `predict_proba`."""
+    predictions: tuple[float, ...]
+    difference: float
+    parameters: dict[str, Any]
+    """What was changed with `set_params` to make fits repeatable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimatorCertification:
+    """Sizes are in standard deviations of the labels, or for a classifier in probability."""
+
+    verdict: Verdict
+    reason: str
+    effect: float = nan
+    """The root mean square of the joint test's contrasts."""
+    effect_interval: tuple[float, float] = (nan, nan)
+    """A 95% interval, over the choice of blocks and permutations."""
+    nonlinear_effect: float | None = None
+    """The same for the fixed-weight test. None where it does not apply."""
+    floor: float = nan
+    fits: int
+    witness: Witness | None = None
+    """For `joint` and `nonlinear`, the contrast that proves it."""
+
+
+# MERGED
+# The size of the joint effect, and how well a few contrasts pin it down.
+
+LEAST_FREEDOM, CAUTION = 0.25, 0.3
+"""A Gaussian contrast has one degree of freedom. Real ones are products of random sums, with far heavier tails."""
+REACHES = 16
+"""No contrast exceeds twice the predictions' range, but a few fits may see only an eighth of that range."""
+FEW = 2
+"""So few contrasts may all miss an interaction between a few rows, so the range alone gives the upper end."""
+
+
+def root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def effect_interval(values: Array, fixed: Array, reach: float) -> tuple[float, float]:
+    """A 95% interval for the root mean square contrast over all choices of blocks and permutations.
+
+    `values` has shape (N, queries, columns). The sample's mean square over the true one is taken as chi-squared over
+    its k degrees of freedom. If the contrasts' mean squares have mean m and variance v, Satterthwaite's rule gives
+    k = 2 N m^2 / v. A few draws mostly miss a heavy tail, so k = 0.3 N m^2 / v is used, kept between N / 4 and N.
+
+    The `fixed` contrast is the same for every seed, so it may only raise the upper end. `reach` is the widest range
+    of any output over the permutations that were fitted; it bounds the upper end.
+    """
+    sample, squares = root_mean_square(values), np.mean(np.concatenate([values, [fixed]]) ** 2, axis=(1, 2))
+    steadiness = squares.mean() ** 2 / squares.var(ddof=1) if squares.var() else np.inf
+    freedom = len(values) * np.clip(CAUTION * steadiness, LEAST_FREEDOM, 1.0)
+    low, high = np.sqrt(freedom / chdtri(freedom, [0.025, 0.975]))
+    larger = max(sample, np.sqrt(squares.mean()))
+    upper = min(high * larger, REACHES * reach) if len(values) > FEW else REACHES * reach
+    return float(min(low, 1.0) * sample), float(max(upper, sample))
+
+
+# MERGED
+# An estimator's predictions, sensitivities and curvature in a few numbers, as baselines store them.
+
+# Stored baselines depend on these, on `Stream` and on `block_permutation`. Changing any is a new record format.
+SEED, DIGITS = 20260212, 7
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Each table has one row per query, in label deviations or for a classifier in probability."""
+
+    predictions: list[list[float]]
+    sensitivities: list[list[float]]
+    curvature: list[list[float]]
+
+
+def fingerprint_contrast(y: designs.Labels) -> designs.Contrast:
+    """The first contrast of every verdict, whatever its seed."""
+    return designs.block_permutation(y, np.unique(y, return_inverse=True)[1], Stream(SEED))
+
+
+def black_box_fingerprint(fit: Refitter, y: designs.Labels) -> Fingerprint:
+    """The responses to permuting each of two blocks, and their contrast. After a verdict this costs no fit."""
+    y = np.asarray(y, dtype=None if fit.is_classifier else np.float64)
+    centre, scale = (0.0, 1.0) if fit.is_classifier else (y.mean(), y.std())
+    both, first, second, neither = ((fit(labels) - centre) / scale for labels in fingerprint_contrast(y).labels)
+    tables = neither, np.hstack([first - neither, second - neither]), both - first - second + neither
+    return Fingerprint(*([[float(f"{value:.{DIGITS}g}") for value in row] for row in table] for table in tables))
+
 
 FITS_PER_ROUND, ROUNDS_KEPT_BACK = 5, 3
 """A round is one contrast of each test. Fixed-weight ones are fitted only as needed, so copies get the rest."""
@@ -133,13 +246,13 @@ class Search:
                 return
 
     @property
-    def _floors(self) -> floor.Floors:
-        return floor.floors_of(self.fit.history, self.centre, self.scale, self.fit.tolerance)
+    def _floors(self) -> Floors:
+        return floors_of(self.fit.history, self.centre, self.scale, self.fit.tolerance)
 
     def _examine(self, contrasts: list[Contrast], noise: float) -> Finding:
         values, floors = self._values(contrasts), self._floors
         contrast = contrasts[int(np.abs(values).max(axis=(1, 2)).argmax())]
-        least = max(noise, floors.least, floor.of_classes(self.fit.history) if self.fit.is_classifier else 0.0)
+        least = max(noise, floors.least, of_classes(self.fit.history) if self.fit.is_classifier else 0.0)
         candidate = Candidate(self.fit, contrast, values, replace(floors, least=least), self.limit)
         if candidate.size <= least:
             return Finding(contrast, candidate.size, least, candidate.nothing())
@@ -148,7 +261,7 @@ class Search:
         return Finding(contrast, candidate.size, least, evidence, randomness)
 
     def _judge(self, findings: dict[Verdict, Finding], randomness: float) -> tuple[Verdict, str, float, Witness | None]:
-        drift = floor.ERRORS * randomness
+        drift = ERRORS * randomness
         caveat = RAN_OUT if self.fit.ran_out else MAY_STOP_EARLY if self.fit.tolerance else ""
         for verdict, finding in findings.items():
             excess = finding.evidence.excess(randomness)
@@ -183,3 +296,34 @@ class Search:
             difference=float(contrast.of(corners)[query, column]),
             parameters=self.fit.fixed_parameters,
         )
+
+
+# MERGED
+# From an estimator that can be refitted to a verdict.
+
+MIN_BUDGET = 18
+
+
+def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:
+    """Unless the verdict is `undecided`, `fit` is left fitted on `y` and has seen the fingerprint's labels."""
+    if budget < MIN_BUDGET:
+        raise InputError(f"the budget must allow at least {MIN_BUDGET} fits")
+    labels = _checked(y, fit.is_classifier)
+    codes = np.unique(labels, return_inverse=True)[1]
+    try:
+        if not designs.can_split(codes):
+            raise AssumptionError("permuting changes nothing in one of any two blocks: too few rows differ in label")
+        with fit.reporting(lambda fits: progress(fits / budget)):
+            return Search(fit, labels, budget, seed).run()
+    except AssumptionError as error:
+        return EstimatorCertification(verdict="undecided", reason=str(error), fits=fit.fits)
+
+
+def _checked(y: Any, is_classifier: bool) -> Labels:
+    if not is_classifier:
+        standardize(y)
+        return as_array(y, "labels")
+    labels = np.asarray(y)
+    if labels.ndim != 1 or pd.isna(labels).any() or len(set(labels.tolist())) < 2:
+        raise InputError("a classifier's labels must be a vector of at least two classes, with none missing")
+    return labels

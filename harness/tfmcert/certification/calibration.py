@@ -6,7 +6,7 @@ import torch
 
 from tfmcert.certification.certify import certify
 from tfmcert.certification.permutations import permutation_statistics
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.verdict import Verdict
 from tfmcert_controls import Control, affine, coupled, separable, standardized
 

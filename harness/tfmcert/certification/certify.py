@@ -5,26 +5,68 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import numpy as np
+from scipy.linalg import null_space
 
-from tfmcert.certification import diagnosis
-from tfmcert.certification.exact import by_hessians
-from tfmcert.certification.figures import Figures, average
-from tfmcert.certification.findings import Audited, Findings
+from tfmcert.black_box.refitting import Refitter
+from tfmcert.black_box.search import EstimatorCertification, certify_refitter
+from tfmcert.certification.findings import Audited, Figures, Findings, average, declared_scaling, freed, from_norms
 from tfmcert.certification.fingerprint import Fingerprint, first_directions, from_products
 from tfmcert.certification.finite_moves import require_no_hidden_interaction, weights_change
-from tfmcert.certification.pinning import declared_scaling, freed
+from tfmcert.certification.floor import Floors, Repeat
+from tfmcert.certification.hessian import explained, half_precision, rests_on_extremes
 from tfmcert.certification.sketched import by_sketch
 from tfmcert.derivatives.audit import Audit
-from tfmcert.derivatives.engines import Engine, check_engine
+from tfmcert.derivatives.engines import Engine, check_engine, compute_hessians
 from tfmcert.derivatives.memory import explaining_exhaustion, limited, require_room
-from tfmcert.derivatives.products import LabelFunction, as_labels
+from tfmcert.derivatives.products import LabelFunction, as_labels, finite
 from tfmcert.errors import AssumptionError, InputError, TfmcertWarning, unknown
-from tfmcert.geometry.certificates import Corrections
-from tfmcert.geometry.scaling import Scaling
-from tfmcert.geometry.sketch import MIN_PRODUCTS
-from tfmcert.geometry.split import AttentionEffect
+from tfmcert.geometry.certificates import Corrections, norm
+from tfmcert.geometry.manifold import Scaling
+from tfmcert.geometry.residual import AttentionEffect, attention_effect, residual_weights
+from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen
+from tfmcert.models.refits import prepare_for_refits
 from tfmcert.progress import Progress, between, silent
 from tfmcert.verdict import Source, Verdict, combine, judge
+
+# MERGED
+# Certificates from whole Hessians, and the splits that need them.
+
+
+def by_hessians(
+    subject: Audited, engine: Engine, attention: bool, sources: bool, memory: int | None, progress: Progress
+) -> tuple[Findings, dict[str, Any]]:
+    """Return the findings, and the fields of a certification that only this method fills."""
+    audit, corrections = subject.audit, subject.corrections
+    mix = audit.check_gradients(len(audit.predictions))
+    repeat = Repeat.take(audit, mix, subject.free.miss)
+    split = 0.7 if attention else 1.0
+    result = compute_hessians(
+        audit.g, audit.y, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
+    )
+    hessians = finite(result.values, "curvature")
+    products = hessians @ audit.directions
+    floors, basis = Floors(subject, mix, repeat, products), null_space(corrections.space.normals.T)
+    queries, joint = [], None
+    for query, hessian in enumerate(hessians):
+        tangent, a_t, x_sep = corrections.norms(hessian)
+        seen = Seen(corrections.space, basis, hessian @ basis)
+        floor = floors.of(query, seen, x_sep, a_t, norm(hessian))
+        queries.append(from_norms(tangent, a_t, x_sep, subject.slope(query), floor))
+        joint = joint or (seen if x_sep > floor else None)
+
+    extras: dict[str, Any] = {"engine": result.engine, "hessians": hessians}
+    limits = np.array([query.floor for query in queries])
+    if attention:
+        blocked = compute_hessians(
+            audit.g, audit.y, engine, block_scores=True, memory=memory, progress=between(progress, split, 1)
+        )
+        extras["attention"] = attention_effect(corrections, hessians, finite(blocked.values, "curvature"), limits)
+    if result.by_site is not None and joint:
+        weights = residual_weights(corrections, hessians, limits)
+        shares = {site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()}
+        extras["sources"] = tuple(Source(site.layer, site.kind, float(share)) for site, share in shares.items())
+    return Findings(queries, products, joint, floors.raised), extras
+
 
 Method = Literal["exact", "sketch"]
 PRODUCTS = 32
@@ -109,7 +151,7 @@ def certify(
                 findings, extras = by_hessians(subject, engine, attention, sources, memory, progress)
             verdict, reason = _conclude(audit, findings, scaling)
     except AssumptionError as error:
-        return Certification(verdict="undecided", reason=diagnosis.explained(error, g, labels), method=method)
+        return Certification(verdict="undecided", reason=explained(error, g, labels), method=method)
     if len(findings.queries) == len(audit.predictions):
         extras["fingerprint"] = from_products(audit.space, audit.predictions, audit.gradients, findings.products)
     extras |= average(findings.queries)
@@ -157,9 +199,35 @@ def _conclude(audit: Audit, findings: Findings, scaling: Scaling | None) -> tupl
             reason += "; some curvature beyond rounding could not be confirmed, so it counts as noise"
         if verdict == "none-found" and weights_change(audit, floors):
             reason += CHANGING_WEIGHTS
-    elif scaling is None and diagnosis.rests_on_extremes(findings.joint, audit.labels, floors[verdicts.index("joint")]):
+    elif scaling is None and rests_on_extremes(findings.joint, audit.labels, floors[verdicts.index("joint")]):
         warnings.warn(EXTREMES, TfmcertWarning, stacklevel=3)
         reason += f"; {EXTREMES}"
     if audit.roundoff > COARSE:
-        reason += diagnosis.half_precision(audit.g, audit.y)
+        reason += half_precision(audit.g, audit.y)
     return verdict, reason
+
+
+# MERGED
+# The black-box tests on a user's own estimator.
+
+
+def certify_estimator(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    X_query: Any,
+    *,
+    budget: int = 40,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> EstimatorCertification:
+    """Decide, from at most `budget` fits, whether an estimator processes the labels `y` jointly.
+
+    `estimator` has `fit` and `predict`, or `predict_proba` for a classifier, or is a function that makes such an
+    object. One private copy is fitted again and again. `X` and `X_query` are passed to it as they are.
+    """
+    if np.shape(X)[:1] != np.shape(y)[:1] or np.shape(X)[1:] != np.shape(X_query)[1:] or not np.shape(X_query)[0]:
+        raise InputError(f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together")
+    fit = Refitter(estimator, X, X_query)
+    prepare_for_refits(fit.estimator)
+    return certify_refitter(fit, y, budget, seed, progress)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.certification.pinning import freed
-from tfmcert.data.stream import Stream
+from tfmcert.certification.findings import freed
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.manifold import Array, TangentSpace

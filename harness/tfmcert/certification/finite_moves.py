@@ -15,7 +15,7 @@ from functools import cache
 import numpy as np
 from scipy.linalg import orth
 
-from tfmcert.certification.figures import MARGIN
+from tfmcert.certification.findings import MARGIN
 from tfmcert.derivatives.audit import Audit
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import norm

@@ -7,15 +7,13 @@ from math import inf
 
 import numpy as np
 
-from tfmcert.certification.figures import MARGIN, noise_floor
-from tfmcert.certification.findings import Audited
+from tfmcert.certification.findings import MARGIN, Audited, noise_floor
 from tfmcert.certification.finite_moves import FiniteMoves
 from tfmcert.derivatives.audit import Audit, Mix
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace
-from tfmcert.geometry.probes import rademacher
-from tfmcert.geometry.seen import Seen
+from tfmcert.geometry.sketch import Seen, rademacher
 
 Residual = Callable[[Seen], Array]
 """What is left of some products after a null class has explained all that it can."""

@@ -5,7 +5,7 @@ from dataclasses import astuple
 import numpy as np
 import torch
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.first_order import FirstOrder, first_order

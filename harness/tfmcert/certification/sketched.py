@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tfmcert.certification.figures import MARGIN, Figures, average, from_norms
-from tfmcert.certification.findings import Audited, Findings
+from tfmcert.certification.findings import MARGIN, Audited, Figures, Findings, average, from_norms
 from tfmcert.certification.floor import Floors, Repeat, rounding_floor
 from tfmcert.derivatives.audit import Mix
 from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.errors import TfmcertWarning
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array
-from tfmcert.geometry.seen import Seen
-from tfmcert.geometry.sketch import FIRST_BLOCK, MIN_PRODUCTS, Sketch, next_block, sketch
+from tfmcert.geometry.sketch import FIRST_BLOCK, MIN_PRODUCTS, Seen, Sketch, next_block, sketch
 from tfmcert.progress import Progress
 
 LEAST_FIRST_ROUND = 16

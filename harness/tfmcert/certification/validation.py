@@ -8,11 +8,11 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from tfmcert.certification.pinning import freed
+from tfmcert.certification.findings import freed
 from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.manifold import Array
-from tfmcert.geometry.probes import rademacher
+from tfmcert.geometry.sketch import rademacher
 from tfmcert.progress import Progress, silent
 
 MIN_COSINE, MAX_ERROR, MIN_MATCHED = 0.99, 0.05, 0.90

@@ -11,7 +11,7 @@ from tfmcert.cli.terminal import note
 from tfmcert.errors import InputError
 
 if TYPE_CHECKING:
-    from tfmcert.runs.releases.jobs import Job
+    from tfmcert.compare.jobs import Job
 
 Weights = Annotated[
     str | None,
@@ -24,8 +24,8 @@ Timeout = Annotated[float | None, typer.Option(min=1, max=10**7, help="Give up o
 
 def job_from(model: str, weights: str | None, grid: Path | None) -> "Job":
     """Paths are made absolute, since a side may run in another folder."""
+    from tfmcert.compare.jobs import Job
     from tfmcert.grid.names import weights_from
-    from tfmcert.runs.releases.jobs import Job
 
     if grid and not grid.is_file():
         raise InputError(f"there is no grid file {grid}")

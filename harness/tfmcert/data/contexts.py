@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tfmcert.data.features import encode_features
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.data.table import Table
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array

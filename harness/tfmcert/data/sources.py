@@ -1,18 +1,55 @@
 """From a `--data` value to a table."""
 
 import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from tfmcert.data.files import read_file
-from tfmcert.data.openml import fetch_openml
 from tfmcert.data.synthetic import MULTI_INDEX, clusters, gaussian_process
 from tfmcert.data.table import Table, split_target
-from tfmcert.errors import InputError, unknown
+from tfmcert.errors import InputError, UnavailableError, summary, unknown
 from tfmcert_controls.gaussian_process import NOISES
+
+# MERGED
+# Tables from OpenML, through its own client and cache.
+
+DEADLINE_SECONDS = 300.0
+UNKNOWN_DATASET = 111
+
+
+def fetch_openml(dataset_id: int, name: str) -> tuple[pd.DataFrame, str | None]:
+    """The table, without its row id and ignored columns, and the name of its default target."""
+    offline = f"set TFMCERT_DATA to a folder that holds {name.removeprefix('openml:')}.csv.gz"
+    try:
+        import openml
+    except ImportError as error:
+        raise UnavailableError(f"{name} comes from OpenML; pip install openml, or {offline}") from error
+
+    result: Future[tuple[pd.DataFrame, str | None]] = Future()
+
+    def fetch() -> None:
+        try:
+            dataset = openml.datasets.get_dataset(dataset_id, download_data=True)
+            result.set_result((dataset.get_data()[0], dataset.default_target_attribute))
+        except Exception as error:
+            result.set_exception(error)
+
+    # The client's requests have no timeout, so it runs in a thread that can be left behind.
+    threading.Thread(target=fetch, daemon=True).start()
+    try:
+        return result.result(DEADLINE_SECONDS)
+    except Exception as error:
+        if isinstance(error, openml.exceptions.OpenMLServerException) and error.code == UNKNOWN_DATASET:
+            raise InputError(f"OpenML has no dataset with id {dataset_id}") from error
+        raise UnavailableError(
+            f"could not fetch {name} from OpenML ({summary(error)}); check the network, or {offline}"
+        ) from error
+
 
 OPENML_IDS = {
     "kin8nm": 189,

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tfmcert.data.features import with_declared_categories
-from tfmcert.data.frames import in_plain_dtypes
+from tfmcert.data.features import in_plain_dtypes, with_declared_categories
 from tfmcert.errors import InputError, TfmcertWarning, unknown
 from tfmcert.geometry.manifold import Array
 

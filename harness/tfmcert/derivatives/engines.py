@@ -6,26 +6,47 @@ from typing import Literal, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from tfmcert.derivatives.columns import hessian_by_columns
-from tfmcert.derivatives.limits import release_freed
+from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.derivatives.memory import (
     budget,
     estimate,
     is_exhausted,
     limited,
     refusal,
+    release_freed,
 )
-from tfmcert.derivatives.one_pass.operation import UnsupportedError
-from tfmcert.derivatives.one_pass.sites import Site
+from tfmcert.derivatives.one_pass.steps import Site, UnsupportedError
 from tfmcert.derivatives.one_pass.tape import record
 from tfmcert.derivatives.one_pass.tiling import OutpacedError, hessian_parts
-from tfmcert.derivatives.precision import strict_arithmetic
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, to_numpy
 from tfmcert.errors import TfmcertError, TfmcertWarning, UnavailableError, summary, unknown
 from tfmcert.geometry.certificates import norm
-from tfmcert.geometry.probes import rademacher
+from tfmcert.geometry.sketch import rademacher
 from tfmcert.progress import Progress, silent
+
+# MERGED
+# The paper's method: one double backward pass per column and query. Slow, and the reference for the rest.
+
+TOGETHER = 16
+"""Columns that share a recomputation, where the memory budget calls for one."""
+
+
+def hessian_by_columns(
+    g: LabelFunction, y: torch.Tensor, *, block_scores: bool = False, progress: Progress = silent
+) -> torch.Tensor:
+    derivatives = Derivatives(g, y, block_scores=block_scores)
+    n, queries = len(y), derivatives.queries
+    hessians = y.new_empty(queries, n, n)
+    for query in range(queries):
+        operator = derivatives.hessian_operator(derivatives.only(query))
+        for columns in torch.arange(n).split(TOGETHER if derivatives.is_recomputing else 1):
+            hessians[query, :, columns] = operator @ F.one_hot(columns, n).T
+            progress((query * n + int(columns[-1]) + 1) / (queries * n))
+        del operator  # so that two queries' graphs are never held at once
+    return hessians
+
 
 Engine = Literal["auto", "one-pass", "columns"]
 

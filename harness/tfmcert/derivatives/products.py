@@ -19,11 +19,11 @@ from tfmcert.derivatives.evaluation import (
     evaluate_with_graph,
     finite,
     predictions_at,
+    strict_arithmetic,
     to_numpy,
 )
 from tfmcert.derivatives.footprint import Order
 from tfmcert.derivatives.graphs import require_twice_differentiable
-from tfmcert.derivatives.precision import strict_arithmetic
 from tfmcert.derivatives.threads import sharing_cores, thread_count
 from tfmcert.errors import AssumptionError, summary
 

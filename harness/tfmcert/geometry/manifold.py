@@ -1,6 +1,6 @@
 """The standardization manifold: label vectors that share one mean and one norm."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,3 +63,23 @@ class TangentSpace:
         """Subtract from an operator on the tangent space the part that is equal in every direction."""
         isotropic: Array = np.trace(restricted) / self.dimension * self.projector()
         return restricted - isotropic
+
+
+# MERGED
+# The label scalings that a package may apply, and the rows that can move without changing one.
+
+Scaling = Literal["standard", "min-max"]
+
+TIED = 1e-4
+"""A label this close to an extreme, as a part of the range, holds it too: any step would carry it across."""
+
+
+def free_rows(labels: Array, scaling: Scaling) -> NDArray[np.intp]:
+    """Return the rows whose moves along their own sphere leave the scaling as it is.
+
+    Those moves keep the mean and the norm of all labels. Min-max scaling also needs the extremes held still.
+    """
+    if scaling == "standard":
+        return np.arange(len(labels))
+    position = (labels - labels.min()) / np.ptp(labels)
+    return np.flatnonzero((position > TIED) & (position < 1 - TIED))

@@ -1,16 +1,39 @@
 """How figures, options, measurements and kinds of subject are declared. Everything else reads these declarations."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure as Drawing
+
     from tfmcert.measure.case import Case
     from tfmcert.measure.checks import Check
-    from tfmcert.measure.panels import Plot, Sheet
     from tfmcert.measure.record import Result
     from tfmcert.measure.setting import Setting
     from tfmcert.measure.subjects.protocol import Subject
+
+
+# MERGED
+# What a measurement or an experiment can put on a page.
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    names: int = 1
+    """How many of the first columns hold text."""
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    figure: "Drawing"
+    caption: str = ""
+
 
 T = TypeVar("T")
 MethodName = Literal["exact", "sketch", "black-box", "none"]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.geometry.manifold import Array
 
 # Stored baselines depend on these four.

@@ -14,8 +14,7 @@ import torch
 
 from tfmcert.errors import InputError, unknown
 from tfmcert.geometry.manifold import Array
-from tfmcert.models.adapter import Adapter, Architecture, Config, Task
-from tfmcert.models.forecast import Forecast
+from tfmcert.models.adapter import Adapter, Architecture, Config, Forecast, Task
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 

@@ -6,7 +6,7 @@ from io import StringIO
 
 import torch
 
-from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.errors import InputError, UnavailableError, summary
 
 

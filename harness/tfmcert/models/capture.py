@@ -3,7 +3,7 @@
 import hashlib
 import traceback
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,22 +11,39 @@ import numpy as np
 import torch
 
 from tfmcert.data.features import encode_features
-from tfmcert.derivatives.as_written import plain_torch
+from tfmcert.derivatives.evaluation import plain_torch
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, TfmcertWarning, UnavailableError, summary
-from tfmcert.geometry.manifold import Array, as_array, standardize
-from tfmcert.geometry.scaling import Scaling
+from tfmcert.geometry.manifold import Array, Scaling, as_array, standardize
 from tfmcert.models.adapter import Adapter, Replay
 from tfmcert.models.calls import package_call
-from tfmcert.models.min_max import behind_min_max
 
 if TYPE_CHECKING:
     from tfmcert.models.model import Model
 
+
+# MERGED
+# A network behind min-max scaling, seen as a map of standardized labels like any other.
+
+LABEL_TOLERANCE = 1e-5
+
+
+def behind_min_max(replay: Replay, z: Array) -> Replay:
+    """Put the package's scaling inside a replay that works from 0 to 1, given the standardized labels `z`."""
+    captured, expected = replay.labels.cpu().double().numpy(), (z - z.min()) / np.ptp(z)
+    if captured.shape != z.shape or not np.allclose(captured, expected, rtol=0, atol=LABEL_TOLERANCE):
+        raise AssumptionError("its network does not receive the labels in row order, scaled from 0 to 1")
+
+    def predict(labels: torch.Tensor) -> torch.Tensor:
+        lowest, span = labels.min(), labels.max() - labels.min()
+        return lowest + span * replay.predict((labels - lowest) / span)
+
+    return replace(replay, predict=predict, labels=torch.as_tensor(z).to(replay.labels), logits=None, head=None)
+
+
 # The package is fitted on OFFSET + SPREAD * z-scores. It loses no digits on those, whatever the raw units,
 # and it still has to standardize them, so the check that it does is a real one.
 OFFSET, SPREAD = 1.0, 4.0
-LABEL_TOLERANCE = 1e-5
 PREDICTION_TOLERANCE = 1e-4
 """In standard deviations of the labels."""
 

@@ -6,8 +6,8 @@ from typing import Any
 from scipy import stats
 
 from tfmcert.geometry.manifold import Array
+from tfmcert.models.adapter import LEVELS, Forecast
 from tfmcert.models.built_in import BuiltInAdapter
-from tfmcert.models.forecast import LEVELS, Forecast
 from tfmcert.models.registry import BUILT_IN
 
 

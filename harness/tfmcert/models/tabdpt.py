@@ -14,9 +14,8 @@ from safetensors.torch import save_file
 
 from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
-from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
+from tfmcert.models.adapter import LEVELS, Architecture, Config, Forecast, Replay, Size, Task, capture_call
 from tfmcert.models.built_in import BuiltInAdapter
-from tfmcert.models.forecast import LEVELS, Forecast
 
 # fmt: off
 RELEASED = dict(

@@ -2,22 +2,61 @@
 
 import copy
 import dataclasses
+import os
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.errors import InputError, unknown
+from tfmcert.errors import InputError, UnavailableError, unknown
 from tfmcert.geometry.manifold import Array
-from tfmcert.models import tabpfn_download
-from tfmcert.models.adapter import Config, Replay, capture_call
+from tfmcert.models.adapter import LEVELS, Config, Forecast, Replay, capture_call
 from tfmcert.models.built_in import BuiltInAdapter, load_once, merged
-from tfmcert.models.forecast import LEVELS, Forecast
-from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
-from tfmcert.models.tabpfn_presets import hashes_rounding_errors
+from tfmcert.models.hub import WITHOUT_DOWNLOAD, failed_download
+from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means, hashes_rounding_errors
+
+# MERGED
+# TabPFN's pretrained checkpoints, through the package's own licence check and into its own cache.
+
+
+def fetch(generation: str, role: str) -> Path:
+    """The cache is the folder `TABPFN_MODEL_CACHE_DIR`, or else the package's default."""
+    from huggingface_hub import constants
+    from tabpfn.constants import ModelVersion
+    from tabpfn.model_loading import download_model, resolve_model_path
+
+    path: Path = resolve_model_path(None, role, generation)[0][0]
+    if path.exists():
+        return path
+    if constants.HF_HUB_OFFLINE:  # the package's licence check would go online regardless
+        raise UnavailableError(f"{path} is missing and HF_HUB_OFFLINE is set; unset it, {WITHOUT_DOWNLOAD}")
+    # The package would copy the user's key into its default cache, a folder that workflows upload.
+    with mock.patch.dict(os.environ, TABPFN_NO_BROWSER="1"), mock.patch("tabpfn.browser_auth.save_token"):
+        errors = download_model(path, version=ModelVersion(generation), which=role, model_name=path.name)
+    if errors == "ok":
+        return path
+    raise _explain(errors[0], generation, path.name) from errors[0]
+
+
+def _explain(error: Exception, generation: str, name: str) -> UnavailableError:
+    if "TABPFN_TOKEN" in str(error):
+        return UnavailableError(
+            f"TabPFN {generation} is behind a licence gate; accept it at https://ux.priorlabs.ai and "
+            "set TABPFN_TOKEN to your API key (and HF_TOKEN, if the hub asks for a login)"
+        )
+    # The package calls any failure to reach the model's card a gate, and then the cause tells what it was.
+    # It gives no cause only where the hub refused the file itself.
+    if "HF_TOKEN" in str(error) and not error.__cause__:
+        return UnavailableError(
+            f"the download of {name} was refused (HTTP 401 or 403); accept the model's terms on the hub "
+            f"and set HF_TOKEN to a key that may read it, {WITHOUT_DOWNLOAD}"
+        )
+    return failed_download(name, error)
+
 
 FIT_MODE = "fit_preprocessors"
 """With a key-value cache, `predict` would not pass the labels to the network at all."""
@@ -50,7 +89,7 @@ class TabPFN(BuiltInAdapter):
         return TabPFNArchitecture(self.generation, self.task)
 
     def download(self) -> Path:
-        return tabpfn_download.fetch(self.generation, self.role)
+        return fetch(self.generation, self.role)
 
     def checked(self, options: Config) -> dict[str, Any]:
         from tabpfn.inference_config import InferenceConfig

@@ -4,13 +4,84 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
+
+import pandas as pd
 
 from tfmcert.errors import unknown
-from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.measure.declarations import Plot, Sheet
+from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.record import Result
+from tfmcert.measure.setting import Setting
+from tfmcert.models.weights import RANDOM_RECIPES
 
-if TYPE_CHECKING:
-    from tfmcert.report.findings import Findings
+# MERGED
+# A run's figures as pandas series, for an experiment to present.
+
+SETTING = ["model", "table", "variant", "weights", "rows"]
+"""The levels of every series. The random copies of one grid entry share them, and so do contexts."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    setting: Setting
+    weights: str
+    """Their description, without a random copy's seed."""
+    result: Result
+
+    @property
+    def key(self) -> tuple[str, str, str, str, int]:
+        return self.setting.model, self.setting.label, self.setting.variant, self.weights, self.setting.rows
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Only the decided contexts. A figure that none of them has gives an empty series."""
+
+    found: list[Finding]
+
+    @classmethod
+    def of(cls, run: list[SettingRun]) -> "Findings":
+        return cls(
+            [
+                Finding(part.setting, _weights(part.setting, record.inputs.weights.description), record.result)
+                for part in run
+                for record in part.records
+                if record and record.inputs and record.result and record.result.verdict != "undecided"
+            ]
+        )
+
+    def where(self, keep: Callable[[Setting], bool]) -> "Findings":
+        return Findings([finding for finding in self.found if keep(finding.setting)])
+
+    def variant(self, name: str) -> "Findings":
+        return self.where(lambda setting: setting.variant == name)
+
+    def each(self, figure: str) -> pd.Series:
+        """One value per context and copy. `joint` is 1 where that is the verdict."""
+        return self.series(lambda r: [r.verdict == "joint" if figure == "joint" else r.figures.get(figure)])
+
+    def by_query(self, figure: str) -> pd.Series:
+        return self.series(lambda result: [query.get(figure) for query in result.details.get("queries", [])])
+
+    def __getitem__(self, figure: str) -> pd.Series:
+        """One mean per setting."""
+        return by_setting(self.each(figure)).mean()
+
+    def series(self, values: Callable[[Result], list[Any]]) -> pd.Series:
+        pairs = [(f.key, value) for f in self.found for value in values(f.result) if value is not None]
+        index = pd.MultiIndex.from_tuples([key for key, _ in pairs], names=SETTING)
+        return pd.Series([value for _, value in pairs], index, dtype=float)
+
+
+def _weights(setting: Setting, description: str) -> str:
+    recipe = RANDOM_RECIPES.get(setting.weights.partition(":")[0])
+    return recipe.description if recipe else description
+
+
+def by_setting(values: pd.Series) -> Any:
+    return values.groupby(level=SETTING, sort=False)
+
 
 ENTRY_POINT = "tfmcert.experiments"
 

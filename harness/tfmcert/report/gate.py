@@ -5,9 +5,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from tfmcert.gate.outcome import GateOutcome
-from tfmcert.report.markdown import literal, table_lines
 from tfmcert.report.summary import Summary
-from tfmcert.report.text import count, one_line
+from tfmcert.report.text import count, literal, one_line, table_lines
 
 HEADER = ["model", "table", "weights", "verdict", "X_sep share", "NMSE", "gate"]
 

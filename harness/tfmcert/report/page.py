@@ -10,8 +10,8 @@ from matplotlib.image import imsave
 
 from tfmcert.gate.outcome import GateOutcome, SettingOutcome
 from tfmcert.measure.catalogue import catalogue
+from tfmcert.measure.declarations import Plot, Sheet
 from tfmcert.measure.measured import SettingRun
-from tfmcert.measure.panels import Plot, Sheet
 from tfmcert.measure.record import Record
 from tfmcert.report.gate import conclusion
 from tfmcert.report.history import History

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from tfmcert.compare.bisection import Bisection
+from tfmcert.compare.comparison import Comparison
+from tfmcert.compare.steps import Finding, Step
 from tfmcert.gate.outcome import SettingOutcome
 from tfmcert.report import gate
-from tfmcert.report.markdown import literal, table_lines
-from tfmcert.report.text import count
-from tfmcert.runs.releases.bisection import Bisection
-from tfmcert.runs.releases.comparison import Comparison
-from tfmcert.runs.releases.steps import Finding, Step
+from tfmcert.report.text import count, literal, table_lines
 
 HEADER = ["from", "to", "result", "failing", "fixed", "failing on both"]
 LISTED = 30

@@ -1,6 +1,7 @@
 """Small pieces of wording."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -25,3 +26,25 @@ def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:#.3g}".removesuffix(".")
+
+
+# MERGED
+# Markdown in which names from users' files stay text.
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return [_row(header), "|---" * len(header) + "|", *map(_row, rows)]
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(map(literal, cells)) + " |"
+
+
+def literal(text: str) -> str:
+    """Character references are never read as markup, HTML or a link. A `_` inside a word needs none."""
+    one_line = " ".join(printable(text).split())
+    return re.sub(
+        r"[\\`*\[\]<>|&~$@!#]|:(?! )|(?<=www)\.|\b_+|_+\b",
+        lambda m: "".join(f"&#{ord(c)};" for c in m[0]),
+        one_line,
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.measure.declarations import Plot, Sheet
 from tfmcert.report.experiment import Experiment
 
 GRIDS = Path(__file__).with_name("grids")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from tfmcert.measure.panels import Sheet
-from tfmcert.report.findings import Findings
+from tfmcert.measure.declarations import Sheet
+from tfmcert.report.experiment import Findings
 from tfmcert_suites.experiments.fairness import Compared, Match
 from tfmcert_suites.experiments.tables import across, claims, in_brackets, number, ranges, settings, span, tally
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tfmcert.measure.panels import Plot
-from tfmcert.report.findings import Findings, by_setting
+from tfmcert.measure.declarations import Plot
+from tfmcert.report.experiment import Findings, by_setting
 from tfmcert_suites.experiments.fairness import Compared, Match
 from tfmcert_suites.experiments.tables import claims, listed, number, settings, spread
 from tfmcert_suites.paper.controlled import PREFIX

@@ -6,9 +6,9 @@ from enum import IntEnum
 from pathlib import Path
 
 from tfmcert.grid.reading import read_grid
-from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.measure.declarations import Plot, Sheet
 from tfmcert.measure.setting import Setting
-from tfmcert.report.findings import Findings
+from tfmcert.report.experiment import Findings
 
 IMMATERIAL = {"device", "engine", "seed", "save_hessians", "thresholds", "drift"}
 

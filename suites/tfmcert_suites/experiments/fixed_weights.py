@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from tfmcert.measure.panels import Plot
-from tfmcert.report.findings import Findings
+from tfmcert.measure.declarations import Plot
+from tfmcert.report.experiment import Findings
 from tfmcert_suites.experiments.fairness import Compared
 from tfmcert_suites.experiments.tables import claims, listed, number, settings, span, tally
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from tfmcert.measure.panels import Sheet
-from tfmcert.report.findings import SETTING, Findings, by_setting
+from tfmcert.measure.declarations import Sheet
+from tfmcert.report.experiment import SETTING, Findings, by_setting
 from tfmcert.report.text import figure
 from tfmcert_suites.experiments.fairness import Compared, Match
 

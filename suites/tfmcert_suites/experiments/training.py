@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tfmcert.report.findings import Findings, by_setting
+from tfmcert.report.experiment import Findings, by_setting
 from tfmcert_suites.experiments.fairness import Compared
 from tfmcert_suites.experiments.tables import across, claims, number, ranges, settings, span, tally
 

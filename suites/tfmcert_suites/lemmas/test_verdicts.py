@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tfmcert
 from tfmcert.black_box import designs
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.geometry.certificates import Corrections
 from tfmcert.geometry.sketch import sketch
 from tfmcert_controls import Control, behind_min_max, faint

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array, standardize

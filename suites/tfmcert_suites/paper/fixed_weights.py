@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from tfmcert.data import synthetic
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import predictions_at
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.measure.case import Case

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tfmcert.derivatives.attention import EagerAttention, attention_weights
-from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.derivatives.products import LabelFunction, evaluate, evaluate_with_graph
 from tfmcert.errors import AssumptionError
 

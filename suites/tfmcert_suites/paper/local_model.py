@@ -10,7 +10,7 @@ from sklearn.metrics import r2_score
 
 from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.data.features import standardize_features
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, predictions_at, to_numpy
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.measure.case import Case

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import LabelFunction, predictions_at, to_numpy
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array

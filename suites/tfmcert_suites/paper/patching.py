@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError
 from tfmcert.geometry.certificates import norm, ratio

@@ -11,7 +11,7 @@ from pydantic import Field
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
 from tfmcert.geometry.certificates import norm, ratio, share
 from tfmcert.geometry.manifold import Array, TangentSpace
-from tfmcert.geometry.probes import ProbeEstimate, probe_estimate, tangent_probes
+from tfmcert.geometry.sketch import ProbeEstimate, probe_estimate, tangent_probes
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Option, prefixed
 from tfmcert.progress import Progress, part, silent
 

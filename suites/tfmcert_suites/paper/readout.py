@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tfmcert.derivatives.precision import strict_arithmetic
+from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.derivatives.products import LabelFunction
 from tfmcert.errors import AssumptionError, InputError
 from tfmcert.measure.case import Case

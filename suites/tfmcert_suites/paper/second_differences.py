@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, predictions_at, to_numpy
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array, TangentSpace

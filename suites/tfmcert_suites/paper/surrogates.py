@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import r2_score
 
 from tfmcert.data.features import standardize_features
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.measurements.accuracy import nmse
 from tfmcert.progress import Progress, part, silent

@@ -24,7 +24,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import scale
 
 import tfmcert
-from tfmcert.black_box.result import EstimatorCertification
+from tfmcert.black_box.search import EstimatorCertification
 from tfmcert_suites.studies.markdown import print_header, print_row
 
 FIXED, SEPARABLE, JOINT = "fixed weights", "one label at a time", "joint"

@@ -12,11 +12,9 @@ import typer
 from scipy.linalg import lstsq
 
 from tfmcert.data.sources import load_table
-from tfmcert.data.stream import Stream
-from tfmcert.gain.cache import cached_reference
-from tfmcert.gain.reference import KNOTS, Reference, SeparableMap, fit_reference
-from tfmcert.gain.tasks import family_named
-from tfmcert.gain.trial import JointGain, draw_trial, judge
+from tfmcert.data.synthetic import Stream
+from tfmcert.gain.reference import KNOTS, Reference, SeparableMap, cached_reference, fit_reference
+from tfmcert.gain.trial import JointGain, draw_trial, family_named, judge
 from tfmcert.geometry.manifold import Array
 from tfmcert_controls.families import FAMILIES, ROWS, Family
 from tfmcert_controls.optimal import bayes, best_fixed_weights

@@ -19,7 +19,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import ARDRegression
 
 import tfmcert
-from tfmcert.data.stream import Stream
+from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.products import Derivatives
 from tfmcert.gain.trial import draw_trial, joint_gain, replaying, try_predictor
 from tfmcert.geometry.manifold import Array

@@ -13,12 +13,9 @@ import typer
 
 import tfmcert
 from tfmcert.black_box import designs
-from tfmcert.black_box.certification import MIN_BUDGET
-from tfmcert.black_box.effect import root_mean_square
 from tfmcert.black_box.refitting import Refitter
-from tfmcert.black_box.result import EstimatorCertification
-from tfmcert.black_box.search import Search
-from tfmcert.data.stream import Stream
+from tfmcert.black_box.search import MIN_BUDGET, EstimatorCertification, Search, root_mean_square
+from tfmcert.data.synthetic import Stream
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.verdict import Verdict
 from tfmcert_controls.estimators import NULL_FAMILIES, ROUNDINGS, LabelsOnly, Smoother, Votes, weakly_coupled

@@ -29,10 +29,10 @@ def bisect(
     as_json: o.Json = False,
 ) -> None:
     """Find the first commit that fails against a good one."""
+    from tfmcert.compare import bisection
+    from tfmcert.compare.measuring import Measurer
+    from tfmcert.compare.repository import Repository
     from tfmcert.report import releases as formats
-    from tfmcert.runs.releases import bisection
-    from tfmcert.runs.releases.measuring import Measurer
-    from tfmcert.runs.releases.repository import Repository
 
     job, repository = s.job_from(model, weights, grid), Repository.around(repo)
     with s.resumable():

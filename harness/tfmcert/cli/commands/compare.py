@@ -12,7 +12,7 @@ from tfmcert.cli.terminal import note, print_json, print_table, say
 from tfmcert.errors import InputError
 
 if TYPE_CHECKING:
-    from tfmcert.runs.releases.comparison import Comparison
+    from tfmcert.compare.comparison import Comparison
 
 JOB, PLACE = o.Job.TRACE, 0
 MAX_SIDES = 200
@@ -48,10 +48,10 @@ def compare(
     if not 2 <= len(sides) <= MAX_SIDES:
         raise InputError(f"give from 2 to {MAX_SIDES} sides, the oldest first, as in tabicl==2.1.1 tabicl==2.2.0")
 
+    from tfmcert.compare import cache, comparison, output
+    from tfmcert.compare.measuring import Measurer
+    from tfmcert.compare.sides import Checkpoint, parse_side
     from tfmcert.report import releases as formats
-    from tfmcert.runs.releases import cache, comparison, output
-    from tfmcert.runs.releases.measuring import Measurer
-    from tfmcert.runs.releases.sides import Checkpoint, parse_side
     from tfmcert.store.files import append_text, write_text
 
     folder = out or cache.location("comparisons", [Path.cwd(), model, sides, weights, grid])

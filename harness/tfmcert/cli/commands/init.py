@@ -19,9 +19,9 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace the files if they exist.")] = False,
 ) -> None:
     """Write the recommended grid, and a GitHub workflow that runs it, in this folder."""
+    from tfmcert.compare.workflow import WORKFLOW_PATH, render_workflow, tfmcert_source
     from tfmcert.grid.names import model_name
     from tfmcert.grid.recipe import recipe_grid
-    from tfmcert.runs.releases.workflow import WORKFLOW_PATH, render_workflow, tfmcert_source
     from tfmcert.store.files import write_text
 
     model = model_name(model)

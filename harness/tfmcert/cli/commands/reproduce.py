@@ -10,9 +10,9 @@ from tfmcert.cli import options as o
 from tfmcert.cli.running import execute
 from tfmcert.cli.terminal import print_table, say
 from tfmcert.errors import InputError
-from tfmcert.measure.panels import Plot
+from tfmcert.measure.declarations import Plot
 from tfmcert.report.experiment import Experiment, experiments, find_experiment
-from tfmcert.report.markdown import literal, table_lines
+from tfmcert.report.text import literal, table_lines
 
 JOB = o.Job.STUDY
 
@@ -57,7 +57,7 @@ def reproduce(
 
 def present(experiment: Experiment, folder: Path, protocol: str) -> None:
     """In the terminal, and as `results.md` with its plots."""
-    from tfmcert.report.findings import Findings
+    from tfmcert.report.experiment import Findings
     from tfmcert.store import files
     from tfmcert.store.folder import read_run
 

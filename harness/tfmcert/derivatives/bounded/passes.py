@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from tfmcert.derivatives.bounded.planning import Block, Crossing, Plan
-from tfmcert.derivatives.bounded.program import NotReplayableError, Program
+from tfmcert.derivatives.bounded.recording import NotReplayableError, Program
 
 Values = dict[Crossing, torch.Tensor]
 """Values, tangents or adjoints at the cuts. One that is missing is zero."""

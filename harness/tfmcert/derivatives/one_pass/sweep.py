@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tfmcert.derivatives.one_pass.operation import Dual, Operation
-from tfmcert.derivatives.one_pass.rows import as_rows, copy_rows
-from tfmcert.derivatives.one_pass.sites import Site
-from tfmcert.derivatives.one_pass.steps import Operand, Step, Tape
-from tfmcert.derivatives.one_pass.tile_threads import TileThreads, start_threads
+from tfmcert.derivatives.one_pass.steps import Dual, Operand, Operation, Site, Step, Tape
+from tfmcert.derivatives.one_pass.workspace import TileThreads, as_rows, copy_rows, start_threads
 from tfmcert.progress import Progress
 
 EVERYWHERE = Site("all", "all")

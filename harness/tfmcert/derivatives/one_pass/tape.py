@@ -1,7 +1,7 @@
 """Run a label map once, and record its label-dependent operations."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,41 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tfmcert.derivatives.attention import EagerAttention
-from tfmcert.derivatives.evaluation import LabelFunction, evaluate_with_graph
+from tfmcert.derivatives.evaluation import LabelFunction, detached, evaluate_with_graph
 from tfmcert.derivatives.one_pass import rules
-from tfmcert.derivatives.one_pass.adjoints import fill_adjoints
-from tfmcert.derivatives.one_pass.operation import TangentRule, UnsupportedError
-from tfmcert.derivatives.one_pass.sites import Locator
-from tfmcert.derivatives.one_pass.steps import Operand, Place, Step, Tape
+from tfmcert.derivatives.one_pass.steps import Locator, Operand, Place, Step, TangentRule, Tape, UnsupportedError
+
+# MERGED
+# The adjoint of every curved step, by one ordinary backward pass per query.
+
+
+def fill_adjoints(
+    predictions: torch.Tensor,
+    labels: torch.Tensor,
+    steps: list[Step],
+    edges: Sequence[tuple[GradientEdge, Place]],
+    gradients: torch.Tensor,
+    queries: list[int],
+) -> None:
+    """Gives each step its adjoints for `queries`, and fills their rows of `gradients`."""
+    for step in steps:
+        step.adjoint = None
+    targets = [get_gradient_edge(labels), *(edge for edge, _ in edges)]
+    for row, query in enumerate(queries):
+        gradient, *adjoints = torch.autograd.grad(predictions[query], targets, retain_graph=True, allow_unused=True)
+        if gradient is None:
+            raise detached()
+        gradients[query] = gradient
+        for step, (_, owner), adjoint in zip(steps, edges, adjoints, strict=True):
+            if adjoint is None:
+                continue
+            if owner != step.output:
+                mirror = adjoint.new_empty(owner.capacity, 1)
+                owner.within(mirror).copy_(adjoint[..., None])
+                adjoint = step.output.within(mirror)[..., 0]
+            if step.adjoint is None:
+                step.adjoint = labels.new_zeros(len(queries), *step.output.shape)
+            step.adjoint[row] = adjoint
 
 
 def record(g: LabelFunction, y: torch.Tensor, *, block_scores: bool) -> Tape:

@@ -7,11 +7,10 @@ from itertools import product
 import numpy as np
 
 from tfmcert.derivatives.products import Derivatives, finite
-from tfmcert.gain.computation import control_residuals
+from tfmcert.gain.reference import control_residuals
 from tfmcert.geometry.residual import Residuals, Shape
 from tfmcert.measure.case import Case
-from tfmcert.measure.declarations import Figure, Measurement, Values, prefixed
-from tfmcert.measure.panels import Plot, Sheet
+from tfmcert.measure.declarations import Figure, Measurement, Plot, Sheet, Values, prefixed
 from tfmcert.measure.record import Result
 from tfmcert_controls.computations import COMPUTATIONS
 

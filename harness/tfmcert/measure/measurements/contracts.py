@@ -1,6 +1,7 @@
 """The contracts, judged on their own and against a baseline."""
 
-from collections.abc import Iterator
+import glob
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,9 +12,8 @@ from tfmcert.contracts.known import read_known
 from tfmcert.errors import InputError
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check
-from tfmcert.measure.declarations import TASKS, Figure, Measurement, Option, Values
+from tfmcert.measure.declarations import TASKS, Figure, Measurement, Option, Sheet, Values
 from tfmcert.measure.options import as_list
-from tfmcert.measure.panels import Sheet
 from tfmcert.measure.record import Result
 from tfmcert.measure.subjects.imported import Bare
 
@@ -58,6 +58,16 @@ def _check(case: Case) -> Values:
         "contract_options": {name: repr(value) for name, value in report.options.items()},
         "stale_failures": list(report.stale),
     }
+
+
+def same_cases(setting: "Setting", earlier: Result) -> "Setting":
+    """The setting, made to run the cases of an earlier side."""
+    return setting
+
+
+def only_these(setting: "Setting", names: Sequence[str], earlier: Result) -> "Setting":
+    """The setting, cut down to some contracts of an earlier side, and the one that shows whether it runs at all."""
+    return setting.model_copy(update={ONLY.name: sorted({"tables/plain", *map(glob.escape, names)})})
 
 
 def with_scripts(outcomes: list[dict[str, Any]]) -> list[str]:

@@ -20,8 +20,8 @@ from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check, bound
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values
 from tfmcert.measure.record import Result
+from tfmcert.models.adapter import LEVELS, Forecast
 from tfmcert.models.calls import package_call
-from tfmcert.models.forecast import LEVELS, Forecast
 from tfmcert.models.refits import forecast
 from tfmcert.provenance.machine import watching_precision
 

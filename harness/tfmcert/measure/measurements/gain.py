@@ -8,13 +8,11 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tfmcert.errors import unknown
-from tfmcert.gain.tasks import family_named
-from tfmcert.gain.trial import MAX_TASKS, MIN_TASKS, TASKS, Predictor, refitting, replaying, try_predictor
+from tfmcert.gain.trial import MAX_TASKS, MIN_TASKS, TASKS, Predictor, family_named, refitting, replaying, try_predictor
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check
-from tfmcert.measure.declarations import Figure, Measurement, Option, Values
+from tfmcert.measure.declarations import Figure, Measurement, Option, Sheet, Values
 from tfmcert.measure.options import as_list
-from tfmcert.measure.panels import Sheet
 from tfmcert.measure.record import Result
 from tfmcert.measure.setting import Setting
 from tfmcert.progress import part

@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from tfmcert.black_box.certification import certify_refitter
-from tfmcert.black_box.fingerprint import black_box_fingerprint
+from tfmcert.black_box.search import black_box_fingerprint, certify_refitter
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import TASKS, Figure, Method
 from tfmcert.measure.methods.derivatives import FLOOR

@@ -4,12 +4,12 @@ from dataclasses import asdict, fields
 from math import isfinite
 from typing import Any
 
-from tfmcert.certification.figures import Figures
+from tfmcert.certification.findings import Figures
 from tfmcert.certification.fingerprint import fingerprint
 from tfmcert.certification.pictures import pictures
 from tfmcert.derivatives.products import to_numpy
 from tfmcert.measure.case import Case
-from tfmcert.measure.declarations import Figure, Method
+from tfmcert.measure.declarations import TASKS, Figure, Method
 from tfmcert.measure.record import Operators, Result
 
 CURVATURE = "per label deviation"
@@ -65,3 +65,9 @@ SKETCH = Method(
     figures=(*FIGURES, Figure("products", "Hessian products per context")),
     run=_certify,
 )
+
+
+# MERGED
+# For a setting that takes only measurements.
+
+NONE = Method(name="none", meaning="No verdict: only the measurements.", tasks=TASKS, run=lambda case: Result())

@@ -28,7 +28,7 @@ from tfmcert.models.profiles.tabpfn_options import (
     transformed,
     unlisted_transforms,
 )
-from tfmcert.models.tabpfn_presets import RELEASED_PRESETS
+from tfmcert.models.tabpfn_architecture import RELEASED_PRESETS
 
 QUANTILES = partial(quantiles_by_keyword, keyword="quantiles", output_type="quantiles")
 QUANTIZED = 0.05

@@ -10,7 +10,7 @@ from tabpfn.preprocessing import PreprocessorConfig
 
 from tfmcert.contracts import frames, tables
 from tfmcert.contracts.contract import Variant
-from tfmcert.models.tabpfn_presets import RELEASED_PRESETS
+from tfmcert.models.tabpfn_architecture import RELEASED_PRESETS
 
 # One ensemble runs a whole group, a member for each, so that few fits reach every transform.
 TRANSFORMS = {

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from tfmcert.derivatives.one_pass.operation import TangentRule, UnsupportedError
 from tfmcert.derivatives.one_pass.rules import attention, general, linear, movement, normalization, pointwise
+from tfmcert.derivatives.one_pass.steps import TangentRule, UnsupportedError
 
 __all__ = ["ATTENTION", "NORMALIZATION", "attention", "choose", "normalization", "out_of_place"]
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from tfmcert.derivatives.attention import attention_weights
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.operation import Dual, Operation, value_of
 from tfmcert.derivatives.one_pass.rules.heads import Heads, by_factors, by_scores, through_values
+from tfmcert.derivatives.one_pass.steps import Dual, Operation, value_of
+from tfmcert.derivatives.one_pass.workspace import Gram
 
 ROWS_PER_FEATURE = 5
 """Where the two formulas were measured to cost the same."""

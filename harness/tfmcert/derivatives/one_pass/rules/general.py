@@ -2,8 +2,8 @@
 
 import torch
 
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.operation import Operation
+from tfmcert.derivatives.one_pass.steps import Operation
+from tfmcert.derivatives.one_pass.workspace import Gram
 
 TILES_AT_ONCE = 2
 """Directions are batched until the operation's largest tensor has this size."""

@@ -12,9 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.kernels import multiply
-from tfmcert.derivatives.one_pass.tile_threads import TileThreads
+from tfmcert.derivatives.one_pass.workspace import Gram, TileThreads, multiply
 
 Tangent = torch.Tensor | None
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from tfmcert.derivatives.one_pass import kernels
-from tfmcert.derivatives.one_pass.operation import Dual, Operation
+from tfmcert.derivatives.one_pass.steps import Dual, Operation
+from tfmcert.derivatives.one_pass.workspace import multiply
 
 
 def apply_product(operation: Operation) -> None:
@@ -19,10 +19,10 @@ def apply_product(operation: Operation) -> None:
     batches, tokens = out.shape[:2]
     tiles = operation.threads.slices(tokens, max(1, out[0, 0].numel() // 4))
 
-    def multiply(tile: tuple[int, slice], _: object) -> None:
-        kernels.multiply(matrix[tile[0]], tangent[tile], out[tile])
+    def multiply_tile(tile: tuple[int, slice], _: object) -> None:
+        multiply(matrix[tile[0]], tangent[tile], out[tile])
 
-    operation.threads.each([(batch, tile) for batch in range(batches) for tile in tiles], multiply)
+    operation.threads.each([(batch, tile) for batch in range(batches) for tile in tiles], multiply_tile)
 
 
 def apply_reduction(operation: Operation) -> None:

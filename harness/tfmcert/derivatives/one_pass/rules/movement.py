@@ -4,8 +4,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from tfmcert.derivatives.one_pass.operation import Operation
-from tfmcert.derivatives.one_pass.rows import as_rows, copy_rows
+from tfmcert.derivatives.one_pass.steps import Operation
+from tfmcert.derivatives.one_pass.workspace import as_rows, copy_rows
 
 
 def apply(operation: Operation) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.operation import Operation
-from tfmcert.derivatives.one_pass.rows import Tokens
+from tfmcert.derivatives.one_pass.steps import Operation
+from tfmcert.derivatives.one_pass.workspace import Gram, Tokens
 
 Affine = torch.Tensor | None
 

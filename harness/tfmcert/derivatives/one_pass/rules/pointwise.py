@@ -5,9 +5,8 @@ from itertools import combinations_with_replacement
 
 import torch
 
-from tfmcert.derivatives.one_pass.gram import Gram
-from tfmcert.derivatives.one_pass.operation import Operation
-from tfmcert.derivatives.one_pass.rows import Tokens
+from tfmcert.derivatives.one_pass.steps import Operation
+from tfmcert.derivatives.one_pass.workspace import Gram, Tokens
 
 
 def apply(operation: Operation) -> None:

@@ -1,0 +1,73 @@
+"""Several sides measured on one machine, each compared with the one before it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tfmcert.compare.costs import with_costs, with_ratios
+from tfmcert.compare.jobs import Job
+from tfmcert.compare.measuring import Measured, Measurer
+from tfmcert.compare.sides import Checkpoint, Side
+from tfmcert.compare.steps import Step, crash, step
+from tfmcert.errors import InputError, TfmcertError
+from tfmcert.gate.first_layer import UNALIGNED
+from tfmcert.gate.judging import gate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sides: list[Measured]
+    steps: list[Step]
+
+    @property
+    def passed(self) -> bool:
+        return not any(side.problem for side in self.sides) and all(one.outcome.passed for one in self.steps)
+
+    @property
+    def failed(self) -> list[Step]:
+        return [one for one in self.steps if one.regressions]
+
+    @property
+    def exit_code(self) -> int:
+        """Where nothing regressed and yet it did not pass, that of bad input only if every side refused it."""
+        if self.passed or self.failed:
+            return int(not self.passed)
+        is_input = all(side.exit_code == InputError.exit_code for side in self.sides)
+        return InputError.exit_code if is_input else TfmcertError.exit_code
+
+    @property
+    def first_layer(self) -> str | None:
+        """That of the first step that can place its change."""
+        return min(filter(None, (one.outcome.first_layer for one in self.steps)), key=UNALIGNED.__eq__, default=None)
+
+
+def compare(
+    sides: Sequence[Side], job: Job, measure: Measurer, ratios: Mapping[str, float] | None = None
+) -> Comparison:
+    """With `ratios`, costs are measured too, and each figure named there may grow by that factor in one step."""
+    # A side that is given twice is measured twice, which shows whether its results repeat.
+    repeats = [sides[:index].count(side) for index, side in enumerate(sides)]
+    sides = [replace(s, label=f"{s.label} ({n + 1})") if n else s for s, n in zip(sides, repeats, strict=True)]
+    measured = [measure(side, job, repeat=repeat) for side, repeat in zip(sides, repeats, strict=True)]
+    if job.grid is None and any(isinstance(side, Checkpoint) for side in sides):
+        measured = _in_common(measured)
+    gated = {part.setting.name for side in measured for part in side.run}
+    if ratios is not None:
+        measured = with_costs(sides, measured, measure)
+    timed = {part.setting.name for side in measured for part in side.run} - gated
+
+    steps, old = [], None
+    for new in (side for side in measured if not side.problem):
+        if old:
+            found = step(old, new)
+            steps.append(replace(found, outcome=with_ratios(found.outcome, timed, ratios or {})))
+        if old is None or not all(map(crash, gate(new.run).settings)):
+            old = new
+    return Comparison(measured, steps)
+
+
+def _in_common(measured: list[Measured]) -> list[Measured]:
+    """The recipe depends on the weights: a path names no classifier, where a keyword does."""
+    names = [{part.setting.name for part in side.run} for side in measured if side.run]
+    return [
+        replace(side, run=[p for p in side.run if all(p.setting.name in own for own in names)]) for side in measured
+    ]
