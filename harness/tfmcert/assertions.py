@@ -9,14 +9,10 @@ from tfmcert.derivatives.products import as_labels, to_numpy
 from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.gate.judging import gate
 from tfmcert.gate.outcome import GateOutcome
-from tfmcert.measure.bench import Bench
-from tfmcert.measure.measured import Baselines, SettingRun
-from tfmcert.measure.pipeline import measure
-from tfmcert.measure.setting import Setting
-from tfmcert.measure.subjects.adapted import Adapted
-from tfmcert.measure.subjects.given import GivenMap, GivenRows
-from tfmcert.measure.subjects.imported import Bare
-from tfmcert.measure.subjects.protocol import Subject
+from tfmcert.measure.case import GivenRows, Subject
+from tfmcert.measure.pipeline import Bench, measure
+from tfmcert.measure.setting import Baselines, Setting, SettingRun
+from tfmcert.measure.subjects import Adapted, Bare, GivenMap
 from tfmcert.models.model import LabelMap
 from tfmcert.report.text import one_line
 from tfmcert.store.baselines import read_baseline, write_baseline

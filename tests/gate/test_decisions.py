@@ -9,10 +9,9 @@ from tfmcert.gate.drift import check_drift
 from tfmcert.gate.judging import check_thresholds, gate
 from tfmcert.measure.catalogue import averaged
 from tfmcert.measure.checks import bound
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.options import Drift, Thresholds
 from tfmcert.measure.record import Inputs, Operators, Record, Result, Weights
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting, SettingRun
 from tfmcert.store.baselines import read_baseline, write_baseline
 
 OPERATORS = {"predictions": [[1.0], [2.0]], "sensitivities": [[3.0, 4.0], [0.0, 1.0]], "curvature": [[6, 8], [0, 2]]}

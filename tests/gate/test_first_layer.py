@@ -8,14 +8,11 @@ import torch
 
 from tfmcert.gate.first_layer import AFTER, BEFORE, UNALIGNED, locate
 from tfmcert.gate.judging import gate
-from tfmcert.measure.bench import Bench, context_for
 from tfmcert.measure.case import Case
-from tfmcert.measure.measured import SettingRun
-from tfmcert.measure.measurements.layers import LAYERS
-from tfmcert.measure.pipeline import measure
+from tfmcert.measure.measurements.layers import LAYERS, Reading, distance, tracing
+from tfmcert.measure.pipeline import Bench, context_for, measure
 from tfmcert.measure.record import Result
-from tfmcert.measure.setting import Setting
-from tfmcert.measure.tracing import Reading, distance, tracing
+from tfmcert.measure.setting import Setting, SettingRun
 from tfmcert.models import registry
 from tfmcert.models.weights import resolve
 

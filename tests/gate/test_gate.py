@@ -7,9 +7,9 @@ import pytest
 
 from tfmcert.gate.judging import gate
 from tfmcert.grid.reading import read_grid
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.pipeline import measure
 from tfmcert.measure.record import Record
+from tfmcert.measure.setting import SettingRun
 from tfmcert.store import files
 from tfmcert.store.baselines import Baseline
 from tfmcert.store.folder import Manifest

@@ -85,7 +85,7 @@ def test_relative_imports_and_linked_folders_are_followed(project, tmp_path):
 
 
 def test_the_module_that_merely_names_an_adapter_is_recorded(project):
-    from tfmcert.measure.bench import Bench
+    from tfmcert.measure.pipeline import Bench
     from tfmcert.measure.setting import Setting
 
     project({"acme_named.py": "from tfmcert.models.registry import BUILT_IN\nADAPTER = BUILT_IN['tabdpt-v1.2']"})

@@ -6,9 +6,8 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 
-from tfmcert.measure.bench import Bench, context_for
 from tfmcert.measure.measurements.distribution import coverage, crps
-from tfmcert.measure.pipeline import measure
+from tfmcert.measure.pipeline import Bench, context_for, measure
 from tfmcert.measure.setting import Setting
 from tfmcert.models.adapter import LEVELS
 

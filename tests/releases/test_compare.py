@@ -20,8 +20,8 @@ from tfmcert.compare.sides import Checkpoint, parse_side
 from tfmcert.compare.steps import crash
 from tfmcert.errors import UnavailableError
 from tfmcert.gate.judging import gate
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.record import Inputs, Record, Result, Weights
+from tfmcert.measure.setting import SettingRun
 
 DEPENDS_ON_THE_BATCH = "p + 0.1 * (len(p) == 1)"
 ALONE = "contracts.queries/alone/plain"

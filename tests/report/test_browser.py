@@ -8,7 +8,7 @@ import pytest
 from selenium import webdriver
 
 from tfmcert.gate.judging import gate
-from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.setting import SettingRun
 from tfmcert.report.history import render_history
 from tfmcert.report.page import render
 from tfmcert.store.folder import read_run

@@ -14,7 +14,7 @@ import pytest
 import tfmcert
 from tfmcert.data.sources import load_table
 from tfmcert.grid.reading import read_grid
-from tfmcert.measure.bench import context_for
+from tfmcert.measure.pipeline import context_for
 from tfmcert.models.weights import resolve
 from tfmcert.runs import runner
 from tfmcert.store.folder import read_run

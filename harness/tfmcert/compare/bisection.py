@@ -20,11 +20,10 @@ from tfmcert.errors import InputError, UnavailableError, unknown
 from tfmcert.gate.judging import gate
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.checks import Check
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.measurements.contracts import CONTRACTS, ONLY
 from tfmcert.measure.options import Thresholds
 from tfmcert.measure.record import Record
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting, SettingRun
 
 # MERGED
 # Git's own bisection, in a clone that has no files checked out.

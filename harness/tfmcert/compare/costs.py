@@ -10,11 +10,10 @@ from tfmcert.gate.judging import results_of
 from tfmcert.gate.outcome import GateOutcome, SettingOutcome
 from tfmcert.measure.catalogue import averaged, catalogue
 from tfmcert.measure.checks import Check, bound
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.measurements.cost import COST
 from tfmcert.measure.options import Thresholds
 from tfmcert.measure.record import Record
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting, SettingRun
 
 ROUNDS = 3
 VARIANT = "cost"

@@ -13,8 +13,8 @@ from tfmcert.compare.jobs import JOB, RUN, WITNESS, Job, Witness
 from tfmcert.compare.programs import follow
 from tfmcert.compare.sides import Checkpoint, Revision, Side
 from tfmcert.errors import TfmcertError, UnavailableError
-from tfmcert.measure.measured import Baselines, SettingRun
 from tfmcert.measure.record import Record
+from tfmcert.measure.setting import Baselines, SettingRun
 from tfmcert.provenance.code import OWN
 from tfmcert.store.folder import read_run
 

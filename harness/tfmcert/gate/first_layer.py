@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfmcert.measure.measurements.layers import PREDICTIONS
+from tfmcert.measure.measurements.layers import PREDICTIONS, PROJECTIONS, distance
 from tfmcert.measure.record import Result
-from tfmcert.measure.tracing import PROJECTIONS, distance
 
 MOVED = 2e-5
 """A relative change. Float32 rounding on another processor stays well under it."""

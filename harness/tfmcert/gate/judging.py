@@ -10,10 +10,9 @@ from tfmcert.gate.outcome import GateOutcome, SettingOutcome
 from tfmcert.measure.catalogue import averaged, catalogue
 from tfmcert.measure.checks import Check, bound
 from tfmcert.measure.declarations import Measurement
-from tfmcert.measure.measured import Baselines, SettingRun
 from tfmcert.measure.options import Thresholds
 from tfmcert.measure.record import Record, Result
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Baselines, Setting, SettingRun
 
 # MERGED
 # A setting's results against the thresholds that its grid states.

@@ -1,9 +1,12 @@
 """What a method or a measurement is given: one subject on one context."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from tfmcert.black_box.refitting import Refitter
@@ -13,14 +16,82 @@ from tfmcert.data.features import encode_features
 from tfmcert.derivatives.products import LabelFunction
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array
-from tfmcert.measure.declarations import DERIVATIVES
-from tfmcert.measure.subjects.given import GivenRows
-from tfmcert.measure.subjects.protocol import Mapped, Subject
-from tfmcert.models.model import LabelMap
+from tfmcert.measure.options import Choices, methods_reading
+from tfmcert.measure.record import Weights
+from tfmcert.measure.vocabulary import DERIVATIVES, Task, Values
+from tfmcert.models.model import LabelMap, Model
 from tfmcert.progress import Progress, silent
 
-if TYPE_CHECKING:
-    from tfmcert.measure.setting import Setting
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a subject knows of itself."""
+
+    weights: Weights
+    modules: Sequence[str] = ()
+    """Where its code is defined. What those import is followed."""
+    distributions: Sequence[str] = ()
+    device: str = "cpu"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What it was built with, in place of the setting's own words for that."""
+    adjustments: Mapping[str, str] = field(default_factory=dict)
+    caveats: Sequence[str] = ()
+    """Such as an option that means nothing to it, where only loading it shows that."""
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A subject on one context, as a function of the standardized labels."""
+
+    g: LabelFunction
+    labels: torch.Tensor
+    held_out: Callable[[], Array] | None = None
+    """Its predictions for the context's held-out rows, in raw units."""
+    values: Values = field(default_factory=dict)
+    """What was learnt in making it: the figures that its kind declares, and any details."""
+
+
+class Subject(Protocol):
+    model: Model | None = None
+    """The adapted model, if the subject is one."""
+
+    @property
+    def task(self) -> Task:
+        return "regression"
+
+    def provenance(self) -> Provenance: ...
+
+    def label_map(self, case: "Case") -> Mapped:
+        raise InputError(f"{case.setting.model} is not an adapted model, so it needs the method black-box")
+
+    def estimator(self) -> Any:
+        """A new estimator that is not fitted, as its users would deploy it."""
+        raise InputError("this is only a label map, with no estimator to fit; use the method exact or sketch")
+
+
+@dataclass(frozen=True)
+class GivenRows:
+    """A context that comes from no table, and so has no held-out rows. A bare map shows no features."""
+
+    labels: Any
+    X: Any = None
+    X_query: Any = None
+    features_digest: str | None = None
+
+    @classmethod
+    def of_estimator(cls, X: Any, y: Any, X_query: Any) -> "GivenRows":
+        """Features are digested by value, whatever holds them."""
+        dense = (part.toarray() if hasattr(part, "toarray") else part for part in (X, X_query))
+        values = repr([np.asarray(part).tolist() for part in dense])
+        return cls(y, X, X_query, hashlib.sha256(values.encode()).hexdigest())
+
+    @property
+    def digest(self) -> str:
+        """Standardized labels differ in their last bits between platforms, so their order stands for them."""
+        return hashlib.sha256(np.argsort(np.asarray(self.labels), kind="stable").astype("<i8").tobytes()).hexdigest()
+
+
+Rows = Context | GivenRows
 
 
 @dataclass
@@ -28,11 +99,13 @@ class Case:
     """What several measurements need is made once, when the first of them asks."""
 
     subject: Subject
-    setting: "Setting"
+    setting: Choices
     index: int
-    rows: Context | GivenRows
+    rows: Rows
     memory: int | None = None
     for_gate: bool = True
+    wanted: frozenset[str] = frozenset()
+    """The measurements that were asked for."""
     progress: Progress = silent
     """That of the stage in hand."""
 
@@ -64,12 +137,12 @@ class Case:
 
     @cached_property
     def certification(self) -> Certification:
-        wanted = self.setting.wanted
-        return self.certify(self.g, attention="attention" in wanted, sources="sources" in wanted)
+        return self.certify(self.g, attention="attention" in self.wanted, sources="sources" in self.wanted)
 
     def certify(self, g: LabelFunction, *, attention: bool = False, sources: bool = False) -> Certification:
         """By the setting's method, which must be exact or sketch."""
-        read = {key for key in ("method", "engine", "products", "stop_above", "seed") if not self.setting.ignores(key)}
+        method, keys = self.setting.method, ("method", "engine", "products", "stop_above", "seed")
+        read = {key for key in keys if method in (methods_reading(key) or [method])}
         options = self.setting.model_dump(include=read)
         return certify(
             g, self.y, attention=attention, sources=sources, memory=self.memory, progress=self.progress, **options

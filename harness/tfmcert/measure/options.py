@@ -3,12 +3,12 @@
 import difflib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, model_validator
 
 from tfmcert.measure.checks import Side
-from tfmcert.measure.declarations import MethodName, Task
+from tfmcert.measure.vocabulary import MethodName, Option, T, Task
 
 MAX_CONTEXTS, MAX_QUERIES, MAX_ROWS = 1000, 256, 20_000
 KEYWORD_KEYS = ("method", "engine", "measurements", "verdict", "device", "task")
@@ -30,20 +30,6 @@ def as_list(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
-def _where_it_belongs(key: str) -> str:
-    from tfmcert.measure.catalogue import catalogue
-
-    homes = (
-        (("models", "datasets", *Options.model_fields), "above the first [table]"),
-        (Thresholds.model_fields, "under [thresholds]"),
-        (Drift.model_fields, "under [drift]"),
-        (map(spelling, catalogue().measurements), "in the list `measurements`"),
-        (("target",), "in `datasets`, as { data = ..., target = ... }"),
-        (("memory", "workers", "scheduler"), "on the command line"),
-    )
-    return next((f", but {key!r} itself goes {home}" for keys, home in homes if key in keys), "")
-
-
 class Strict(BaseModel):
     """Refuses a key that it does not know, and names the nearest one that it does."""
 
@@ -52,6 +38,17 @@ class Strict(BaseModel):
     @classmethod
     def known_keys(cls) -> Collection[str]:
         return cls.model_fields
+
+    @classmethod
+    def homes(cls) -> dict[str, Collection[str]]:
+        """The keys that go in each part of a grid, for a message about one that is in the wrong part."""
+        return {
+            "above the first [table]": ("models", "datasets", *Options.model_fields),
+            "under [thresholds]": Thresholds.model_fields,
+            "under [drift]": Drift.model_fields,
+            "in `datasets`, as { data = ..., target = ... }": ("target",),
+            "on the command line": ("memory", "workers", "scheduler"),
+        }
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +60,10 @@ class Strict(BaseModel):
             raise ValueError("one key is given twice, in two spellings")
         for key in spelled.keys() - cls.known_keys():
             (nearest,) = difflib.get_close_matches(key, cls.known_keys(), n=1, cutoff=0)
-            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}{_where_it_belongs(key)}")
+            advice = next(
+                (f", but {key!r} itself goes {home}" for home, keys in cls.homes().items() if key in keys), ""
+            )
+            raise ValueError(f"unknown key {key!r}; the nearest valid one is {nearest!r}{advice}")
         return {key: _keywords(value) if key in KEYWORD_KEYS else value for key, value in spelled.items()}
 
 
@@ -164,6 +164,46 @@ class Options(Strict):
 def methods_reading(option: str) -> tuple[MethodName, ...] | None:
     """None if every method does."""
     return next((mark.methods for mark in Options.model_fields[option].metadata if isinstance(mark, ReadBy)), None)
+
+
+class Requirements(Options):
+    """The common options, those that measurements declare, and what is required of the results."""
+
+    model_config = ConfigDict(extra="allow")
+
+    thresholds: Thresholds = Thresholds()
+    drift: Drift = Drift()
+
+    def __getitem__(self, option: Option[T]) -> T:
+        return cast(T, (self.model_extra or {}).get(option.name, option.default))
+
+
+class Choices(Requirements):
+    """One model on one table, as plain data. A `Setting` is this, checked against the installed declarations."""
+
+    model: str
+    data: str
+    """A table's name, or a file's path."""
+    target: str | None = None
+    label: str
+    """What the table is called."""
+    variant: str = ""
+    copy_seed: int | None = None
+    """Tells apart the random copies that one grid entry asks for."""
+    swept: str = ""
+    """Tells apart the values of a sweep over the estimator's options."""
+    step: str = ""
+    """Tells apart the checkpoints of a series."""
+
+    @property
+    def dataset(self) -> str:
+        """What records and baselines are matched on, beside the model."""
+        marks = [self.variant, self.swept, self.step, "" if self.copy_seed is None else f"copy {self.copy_seed}"]
+        return f"{self.label} [{', '.join(filter(None, marks))}]" if any(marks) else self.label
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} on {self.dataset}"
 
 
 def explain(error: Any) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from tfmcert.errors import TfmcertError
-from tfmcert.measure.declarations import Declared, Values
+from tfmcert.measure.vocabulary import Declared, Values
 from tfmcert.verdict import Verdict
 
 FORMAT = 2

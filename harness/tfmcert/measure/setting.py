@@ -1,34 +1,30 @@
-"""One model on one table: what to measure there, and what to require of it."""
+"""One model on one table: what to measure there, what to require of it, and its records."""
 
 import warnings
 from collections.abc import Collection, Iterable
-from typing import Any, Self, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, ValidationInfo, model_validator
+from pydantic import TypeAdapter, ValidationError, ValidationInfo, model_validator
 
 from tfmcert.errors import InputError, TfmcertWarning, unknown
 from tfmcert.measure.catalogue import catalogue
-from tfmcert.measure.declarations import Declared, Measurement, Option, SubjectKind, Task
-from tfmcert.measure.options import STORED, Drift, Options, Thresholds, explain, methods_reading
+from tfmcert.measure.declarations import Declared, Measurement, SubjectKind, Task
+from tfmcert.measure.options import STORED, Choices, Options, Requirements, explain, methods_reading, spelling
+from tfmcert.measure.record import Record
 from tfmcert.models.registry import is_import
 
-T = TypeVar("T")
 
+class Terms(Requirements):
+    """Takes only the options that an installed declaration reads, each with its declared type."""
 
-class Terms(Options):
-    """The common options, those that measurements declare, and the requirements."""
-
-    model_config = ConfigDict(extra="allow")
-
-    thresholds: Thresholds = Thresholds()
-    drift: Drift = Drift()
+    @classmethod
+    def homes(cls) -> dict[str, Collection[str]]:
+        return super().homes() | {"in the list `measurements`": list(map(spelling, catalogue().measurements))}
 
     @classmethod
     def known_keys(cls) -> Collection[str]:
         return {*cls.model_fields, *catalogue().options}
-
-    def __getitem__(self, option: Option[T]) -> T:
-        return cast(T, (self.model_extra or {}).get(option.name, option.default))
 
     @model_validator(mode="after")
     def _declared_options(self, info: ValidationInfo) -> Self:
@@ -42,20 +38,8 @@ class Terms(Options):
         return self
 
 
-class Setting(Terms):
-    model: str
-    data: str
-    """A table's name, or a file's path."""
-    target: str | None = None
-    label: str
-    """What the table is called."""
-    variant: str = ""
-    copy_seed: int | None = None
-    """Tells apart the random copies that one grid entry asks for."""
-    swept: str = ""
-    """And the values of a sweep over the estimator's options."""
-    step: str = ""
-    """And the checkpoints of a series."""
+class Setting(Choices, Terms):
+    """Choices that the installed declarations can carry out, and what those will measure."""
 
     @classmethod
     def of(cls, **fields: Any) -> "Setting":
@@ -66,16 +50,6 @@ class Setting(Terms):
             raise InputError(explain(error)) from error
         warn_of_ignored([(setting, fields)])
         return setting
-
-    @property
-    def dataset(self) -> str:
-        """What records and baselines are matched on, beside the model."""
-        marks = [self.variant, self.swept, self.step, "" if self.copy_seed is None else f"copy {self.copy_seed}"]
-        return f"{self.label} [{', '.join(filter(None, marks))}]" if any(marks) else self.label
-
-    @property
-    def name(self) -> str:
-        return f"{self.model} on {self.dataset}"
 
     @property
     def all_weights(self) -> list[str]:
@@ -186,3 +160,16 @@ def warn_of_ignored(given: Iterable[tuple[Setting, Iterable[str]]]) -> None:
     for key, why in reasons.items():
         if all(why):
             warnings.warn(f"{key} is ignored: {why[0]}", TfmcertWarning, stacklevel=3)
+
+
+Baselines = dict[tuple[str, str], list[Record | None]]
+"""Records in order of context, by model and table."""
+
+
+@dataclass(frozen=True)
+class SettingRun:
+    setting: Setting
+    records: list[Record | None]
+    """By context; None where the run has not finished one."""
+    fault: str | None = None
+    """Why the run as a whole vouches for nothing, if it does not."""

@@ -10,9 +10,8 @@ import pandas as pd
 
 from tfmcert.errors import unknown
 from tfmcert.measure.declarations import Plot, Sheet
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.record import Result
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting, SettingRun
 from tfmcert.models.weights import RANDOM_RECIPES
 
 # MERGED

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from tfmcert.gate.outcome import GateOutcome
 from tfmcert.measure.catalogue import catalogue
-from tfmcert.measure.measured import SettingRun
+from tfmcert.measure.setting import SettingRun
 from tfmcert.report.html import fill
 from tfmcert.report.summary import Summary
 from tfmcert.report.text import one_line

@@ -11,8 +11,8 @@ from matplotlib.image import imsave
 from tfmcert.gate.outcome import GateOutcome, SettingOutcome
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.declarations import Plot, Sheet
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.record import Record
+from tfmcert.measure.setting import SettingRun
 from tfmcert.report.gate import conclusion
 from tfmcert.report.history import History
 from tfmcert.report.html import fill

@@ -21,9 +21,8 @@ from distributed import Client, KilledWorker, LocalCluster, wait
 
 from tfmcert.derivatives.memory import budget
 from tfmcert.errors import InputError, UnavailableError, summary
-from tfmcert.measure.bench import Bench
 from tfmcert.measure.catalogue import catalogue
-from tfmcert.measure.pipeline import Request
+from tfmcert.measure.pipeline import Bench, Request
 from tfmcert.measure.setting import Setting
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 

@@ -10,8 +10,7 @@ from filelock import FileLock, Timeout
 
 from tfmcert.data.table import Table
 from tfmcert.errors import InputError, TfmcertError, UnavailableError
-from tfmcert.measure.bench import Bench, context_for
-from tfmcert.measure.pipeline import Request
+from tfmcert.measure.pipeline import Bench, Request, context_for
 from tfmcert.measure.record import Record
 from tfmcert.measure.setting import Setting
 from tfmcert.progress import Progress, part, silent

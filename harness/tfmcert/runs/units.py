@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 
 from tfmcert.data.contexts import Context
 from tfmcert.errors import TfmcertError, summary
-from tfmcert.measure.bench import Bench
-from tfmcert.measure.pipeline import Request, measure
+from tfmcert.measure.pipeline import Bench, Request, measure
 from tfmcert.measure.record import Record
 from tfmcert.measure.setting import Setting
 

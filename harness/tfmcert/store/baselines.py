@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from tfmcert.errors import InputError
-from tfmcert.measure.measured import Baselines
 from tfmcert.measure.record import Document, Record
+from tfmcert.measure.setting import Baselines
 from tfmcert.store import files
 from tfmcert.store.folder import read_run
 

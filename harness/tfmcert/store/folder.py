@@ -10,9 +10,8 @@ from typing import Literal
 import numpy as np
 
 from tfmcert.errors import InputError
-from tfmcert.measure.measured import SettingRun
 from tfmcert.measure.record import Document, Record
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting, SettingRun
 from tfmcert.store import files
 from tfmcert.store.withdrawal import MANIFEST, WITHDRAWN, withdraw
 

@@ -7,10 +7,8 @@ import pytest
 from tfmcert.errors import UnavailableError
 from tfmcert.gate.judging import gate
 from tfmcert.grid.reading import read_grid
-from tfmcert.measure.bench import Bench
-from tfmcert.measure.measured import SettingRun
-from tfmcert.measure.pipeline import measure
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.pipeline import Bench, measure
+from tfmcert.measure.setting import Setting, SettingRun
 
 GRIDS = Path(__file__).parent.parent / "grids"
 

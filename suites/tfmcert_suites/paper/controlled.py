@@ -13,10 +13,9 @@ from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array, standardize
-from tfmcert.measure.case import Case
+from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Option, SubjectKind, prefixed
 from tfmcert.measure.record import Weights
-from tfmcert.measure.subjects.protocol import Mapped, Provenance, Subject
 from tfmcert.progress import between
 from tfmcert_controls.gaussian_process import NOISES, draw_gp_tasks
 from tfmcert_controls.priors import Tasks

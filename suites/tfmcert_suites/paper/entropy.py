@@ -8,11 +8,10 @@ from scipy.optimize import brentq
 
 from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError
-from tfmcert.measure.case import Case
+from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Option, SubjectKind, prefixed
-from tfmcert.measure.setting import Setting
-from tfmcert.measure.subjects.adapted import Adapted, load_adapted
-from tfmcert.measure.subjects.protocol import Mapped, Provenance, Subject
+from tfmcert.measure.options import Choices
+from tfmcert.measure.subjects import Adapted, load_adapted
 from tfmcert_suites.paper import interventions
 from tfmcert_suites.paper.interventions import Scores
 
@@ -92,7 +91,7 @@ class Matched(Subject):
         return Mapped(scaled, own.labels, values=prefixed("entropy", match))
 
 
-def _load(setting: Setting) -> Matched:
+def _load(setting: Choices) -> Matched:
     return Matched(load_adapted(setting), load_adapted(setting.model_copy(update={"weights": setting[REFERENCE]})))
 
 

@@ -9,7 +9,7 @@ import typer
 
 import tfmcert
 from tfmcert.geometry.manifold import Array, standardize
-from tfmcert.measure.bench import Bench, context_for
+from tfmcert.measure.pipeline import Bench, context_for
 from tfmcert.store.folder import hessians_path, read_run
 from tfmcert_suites.studies.markdown import print_header, print_row
 

@@ -35,7 +35,7 @@ def check(
 ) -> None:
     """Check the public estimator against its contracts, on raw inputs."""
     from tfmcert.grid.recipe import table_for
-    from tfmcert.measure.bench import Bench
+    from tfmcert.measure.pipeline import Bench
 
     options: dict[str, Any] = dict(method="none", measurements="contracts", contexts=1, rows=32, device=device)
     options |= dict(only_contracts=only or [], known_failures_file=known and str(known), contract_search=search)

@@ -12,7 +12,7 @@ from tfmcert.cli.terminal import say
 from tfmcert.errors import InputError
 
 if TYPE_CHECKING:
-    from tfmcert.measure.measured import SettingRun
+    from tfmcert.measure.setting import SettingRun
 
 JOB, PLACE = o.Job.TRACE, 9
 

@@ -1,1 +1,1 @@
-"""One file for each `Measurement`. A new file here is found by itself."""
+"""The built-in measurements. A new file here is found by itself."""

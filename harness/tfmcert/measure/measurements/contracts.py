@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -13,12 +13,10 @@ from tfmcert.errors import InputError
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check
 from tfmcert.measure.declarations import TASKS, Figure, Measurement, Option, Sheet, Values
-from tfmcert.measure.options import as_list
+from tfmcert.measure.options import Choices, as_list
 from tfmcert.measure.record import Result
-from tfmcert.measure.subjects.imported import Bare
-
-if TYPE_CHECKING:
-    from tfmcert.measure.setting import Setting
+from tfmcert.measure.setting import Setting
+from tfmcert.measure.subjects import Bare
 
 ONLY: Option[list[str]] = Option(
     "only_contracts", Annotated[list[str], BeforeValidator(as_list)], [], "Names or patterns; by default all."
@@ -60,12 +58,12 @@ def _check(case: Case) -> Values:
     }
 
 
-def same_cases(setting: "Setting", earlier: Result) -> "Setting":
+def same_cases(setting: Setting, earlier: Result) -> Setting:
     """The setting, made to run the cases of an earlier side."""
     return setting
 
 
-def only_these(setting: "Setting", names: Sequence[str], earlier: Result) -> "Setting":
+def only_these(setting: Setting, names: Sequence[str], earlier: Result) -> Setting:
     """The setting, cut down to some contracts of an earlier side, and the one that shows whether it runs at all."""
     return setting.model_copy(update={ONLY.name: sorted({"tables/plain", *map(glob.escape, names)})})
 
@@ -77,7 +75,7 @@ def with_scripts(outcomes: list[dict[str, Any]]) -> list[str]:
     return [name for name in broken if len(broken) <= FEW or name in firsts.values()]
 
 
-def _judge(result: Result, setting: "Setting") -> Iterator[Check]:
+def _judge(result: Result, setting: Choices) -> Iterator[Check]:
     outcomes = result.details.get("contract_outcomes", [])
     if not outcomes:
         yield Check("complete", "complete", False, "the record holds no outcomes of the contracts")
@@ -89,7 +87,7 @@ def _judge(result: Result, setting: "Setting") -> Iterator[Check]:
         yield Check(f"contracts.{name}", name, status != "broken", message, outcome["gap"], outcome["tolerance"], notes)
 
 
-def _compare(old: Result, new: Result, setting: "Setting") -> Iterator[Check]:
+def _compare(old: Result, new: Result, setting: Choices) -> Iterator[Check]:
     from tfmcert.contracts.families.tables import PLAIN
 
     before, after = old.readings["contracts"], new.readings["contracts"]

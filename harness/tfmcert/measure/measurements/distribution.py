@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from sklearn.impute import SimpleImputer
@@ -19,14 +19,12 @@ from tfmcert.geometry.manifold import Array
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check, bound
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values
+from tfmcert.measure.options import Choices
 from tfmcert.measure.record import Result
 from tfmcert.models.adapter import LEVELS, Forecast
 from tfmcert.models.calls import package_call
 from tfmcert.models.refits import forecast
 from tfmcert.provenance.machine import watching_precision
-
-if TYPE_CHECKING:
-    from tfmcert.measure.setting import Setting
 
 KEPT_LEVELS = (0.01, 0.05, 0.25, 0.75, 0.95, 0.99)
 NATS_PER_DEVIATION = 10
@@ -99,7 +97,7 @@ def _standardized(estimator: Any, case: Case) -> Forecast | None:
     )
 
 
-def _compare(old: Result, new: Result, setting: "Setting") -> Iterator[Check]:
+def _compare(old: Result, new: Result, setting: Choices) -> Iterator[Check]:
     drift, before, after = setting.drift, old.readings["quantiles"], new.readings["quantiles"]
 
     def change(figure: str) -> float:

@@ -12,9 +12,8 @@ from tfmcert.gain.trial import MAX_TASKS, MIN_TASKS, TASKS, Predictor, family_na
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check
 from tfmcert.measure.declarations import Figure, Measurement, Option, Sheet, Values
-from tfmcert.measure.options import as_list
+from tfmcert.measure.options import Choices, as_list
 from tfmcert.measure.record import Result
-from tfmcert.measure.setting import Setting
 from tfmcert.progress import part
 from tfmcert_controls.families import FAMILIES, ROWS, Family
 
@@ -66,7 +65,7 @@ def _predictor(case: Case, family: Family) -> Predictor:
     return replaying(g, g.labels)
 
 
-def _conflict(setting: Setting) -> str | None:
+def _conflict(setting: Choices) -> str | None:
     for key, bounds, _ in setting.thresholds.limits():
         for name in FAMILIES.keys() - setting[CHOSEN]:
             if bounds.figure.startswith(_prefix(name)):
@@ -74,7 +73,7 @@ def _conflict(setting: Setting) -> str | None:
     return None
 
 
-def _compare(baseline: Result, result: Result, setting: Setting) -> Iterator[Check]:
+def _compare(baseline: Result, result: Result, setting: Choices) -> Iterator[Check]:
     """Retrained weights drift by design, so only a ratio whose whole interval has risen past the old one fails."""
     before = {(gain["family"], gain["features"]): gain["ratio_interval"][1] for gain in baseline.readings["gains"]}
     for gain in result.readings["gains"]:

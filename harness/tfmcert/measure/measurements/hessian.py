@@ -1,4 +1,4 @@
-"""What blocking derivatives through the attention scores removes (the paper's appendix C.4)."""
+"""What else the derivatives show: attention's part, the sources of interaction, permutations and validation."""
 
 from dataclasses import asdict
 
@@ -22,10 +22,6 @@ ATTENTION = Measurement(
 )
 
 
-# MERGED
-# The joint residual, split by the layer and the kind of operation in which it arises.
-
-
 def _split(case: Case) -> Values:
     sources = case.certification.sources
     return {"sources": None if sources is None else [asdict(source) for source in sources]}
@@ -40,9 +36,6 @@ SOURCES = Measurement(
 )
 
 
-# MERGED
-# The permutation statistics, which need only gradients.
-
 FIRST_ORDER = Measurement(
     name="first-order",
     meaning="How the gradient changes when the labels are permuted.",
@@ -51,9 +44,6 @@ FIRST_ORDER = Measurement(
     run=lambda case: asdict(permutation_statistics(case.g, case.y, seed=case.setting.seed)),
 )
 
-
-# MERGED
-# Whether the derivatives that are certified are those of the network as it really runs.
 
 VALIDATION = Measurement(
     name="validation",

@@ -1,25 +1,85 @@
-"""Whatever `module:attribute` names: an adapter, an estimator, its class, or a function that makes one."""
+"""What can be measured: an adapted model, whatever `module:attribute` names, or a test's own label map."""
 
 import re
 import zlib
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from tfmcert.black_box.refitting import is_classifier, private_copy
+from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError, summary
+from tfmcert.geometry.manifold import Array
+from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, TASKS, SubjectKind, Task
-from tfmcert.measure.options import Options
+from tfmcert.measure.options import Choices, Options
 from tfmcert.measure.record import Weights
-from tfmcert.measure.subjects.adapted import load_adapted
-from tfmcert.measure.subjects.protocol import Provenance, Subject
 from tfmcert.models import registry
 from tfmcert.models.adapter import Adapter
+from tfmcert.models.model import Model
 from tfmcert.models.refits import prepare_for_refits
 from tfmcert.provenance.code import modules_of
 
-if TYPE_CHECKING:
-    from tfmcert.measure.setting import Setting
+
+@dataclass
+class Adapted(Subject):
+    model: Model
+    as_ensemble: bool = False
+    """Whether it is measured as the default ensemble, and not as the one member that is differentiated."""
+
+    @property
+    def task(self) -> Task:
+        return self.model.task
+
+    def provenance(self) -> Provenance:
+        model, checkpoint = self.model, self.model.checkpoint
+        weights = Weights(
+            kind=checkpoint.kind,
+            description=checkpoint.description,
+            sha256=checkpoint.sha256,
+            revision=checkpoint.revision,
+        )
+        # Another's adapter may reach its model by a route that no import statement shows.
+        reached = [] if model.name in registry.BUILT_IN else [model.estimator(default=False)]
+        unread = () if self.as_ensemble else model.ensemble_only_options
+        return Provenance(
+            weights,
+            [*registry.named_in(model.name), *modules_of(model.adapter, *reached)],
+            [model.adapter.package],
+            model.device,
+            adjustments=model.adjustments_of(default=self.as_ensemble),
+            caveats=[f"estimator.{name} is ignored: derivatives are taken of one member" for name in unread],
+        )
+
+    def label_map(self, case: Case) -> Mapped:
+        model, context = self.model, case.context
+
+        def held_out() -> Array:
+            wide = model.label_map(context.X, context.y, context.X_held_out)
+            return wide.to_raw(predictions_at(wide, wide.labels))
+
+        g = model.label_map(context.X, context.y, context.X_query)
+        return Mapped(g, g.labels, held_out, {"inference": dict(model.adapter.inference) or None})
+
+    def estimator(self) -> Any:
+        return self.model.estimator(default=True)
+
+
+def load_adapted(setting: Choices) -> Adapted:
+    task = setting.task or "regression"
+    model = Model(setting.model, setting.weights, setting.device, task, setting.estimator)
+    return Adapted(model, as_ensemble=setting.method not in DERIVATIVES)
+
+
+ADAPTED = SubjectKind(
+    name="an adapted model",
+    meaning="A name from `tfmcert models`.",
+    claims=lambda setting: not registry.is_import(setting.model),
+    load=load_adapted,
+    tasks=TASKS,
+)
 
 
 @dataclass
@@ -73,7 +133,7 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:70]}... {zlib.crc32(text.encode()):08x}"
 
 
-def _load(setting: "Setting") -> Subject:
+def _load(setting: Choices) -> Subject:
     source = registry.imported(setting.model)
     if isinstance(source, Adapter):
         return load_adapted(setting)
@@ -93,3 +153,20 @@ IMPORTED = SubjectKind(
     load=_load,
     tasks=TASKS,
 )
+
+
+@dataclass
+class GivenMap(Subject):
+    g: LabelFunction
+    labels: torch.Tensor
+    behind: Adapted | None = None
+    """The model that the map came from, if `tfmcert.label_map` made it."""
+
+    def provenance(self) -> Provenance:
+        if self.behind:
+            return self.behind.provenance()
+        parts = self.g.modules() if isinstance(self.g, torch.nn.Module) else [self.g]
+        return Provenance(Weights(kind="none", description="weights unknown"), modules_of(*parts))
+
+    def label_map(self, case: Case) -> Mapped:
+        return Mapped(self.g, self.labels)

@@ -1,9 +1,12 @@
-"""The certificates, from the exact Hessian or from a sketch of it."""
+"""The ways to reach a verdict: from the exact Hessian, from a sketch of it, or from predictions alone."""
 
 from dataclasses import asdict, fields
 from math import isfinite
 from typing import Any
 
+import numpy as np
+
+from tfmcert.black_box.search import black_box_fingerprint, certify_refitter
 from tfmcert.certification.findings import Figures
 from tfmcert.certification.fingerprint import fingerprint
 from tfmcert.certification.pictures import pictures
@@ -11,6 +14,7 @@ from tfmcert.derivatives.products import to_numpy
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import TASKS, Figure, Method
 from tfmcert.measure.record import Operators, Result
+from tfmcert.provenance.machine import watching_precision
 
 CURVATURE = "per label deviation"
 FLOOR = Figure("floor", "noise floor")
@@ -32,7 +36,7 @@ FIGURES = (
 )
 
 
-def _certify(case: Case) -> Result:
+def _by_derivatives(case: Case) -> Result:
     found, precision = case.certification, str(case.y.dtype).removeprefix("torch.")
     result = Result(verdict=found.verdict, reason=found.reason, precision=precision)
     if found.verdict == "undecided":
@@ -58,16 +62,52 @@ def _measured(figures: Figures) -> dict[str, float]:
     return {name: value for name, value in values.items() if isfinite(value)}
 
 
-EXACT = Method(name="exact", meaning="The certificates, from the whole Hessian.", figures=FIGURES, run=_certify)
+EXACT = Method(name="exact", meaning="The certificates, from the whole Hessian.", figures=FIGURES, run=_by_derivatives)
 SKETCH = Method(
     name="sketch",
     meaning="Proven bounds on the certificates, and estimates of the shares, from a few Hessian products.",
     figures=(*FIGURES, Figure("products", "Hessian products per context")),
-    run=_certify,
+    run=_by_derivatives,
 )
 
 
-# MERGED
-# For a setting that takes only measurements.
+SIZE = "label deviations, or probability"
+
+
+def _by_refitting(case: Case) -> Result:
+    fit, labels = case.refitter, case.rows.labels
+    with watching_precision() as precision:
+        found = certify_refitter(fit, labels, case.setting.budget, case.setting.seed, case.progress)
+    result = Result(verdict=found.verdict, reason=found.reason, precision=precision.name)
+    if found.verdict == "undecided":
+        return result
+    operators = Operators(**asdict(black_box_fingerprint(fit, np.asarray(labels)))) if case.for_gate else None
+    values = {
+        "effect": found.effect,
+        "effect_low": found.effect_interval[0],
+        "effect_high": found.effect_interval[1],
+        "floor": found.floor,
+        "nonlinear_effect": found.nonlinear_effect,
+        "fits": fit.fits,
+        "witness": found.witness and asdict(found.witness) | {"labels": found.witness.labels.tolist()},
+    }
+    return result.model_copy(update={"engine": "black-box", "fingerprint": operators}).adding(values, BLACK_BOX)
+
+
+BLACK_BOX = Method(
+    name="black-box",
+    meaning="A verdict from refitting the estimator as users deploy it.",
+    tasks=TASKS,
+    figures=(
+        Figure("effect", "joint effect", SIZE, interval=("effect_low", "effect_high")),
+        Figure("effect_low", "lower end of the joint effect's interval", SIZE, shown=False),
+        Figure("effect_high", "upper end of the joint effect's interval", SIZE, shown=False),
+        Figure("nonlinear_effect", "nonlinear effect", SIZE),
+        FLOOR,
+        Figure("fits", "fits per context"),
+    ),
+    run=_by_refitting,
+)
+
 
 NONE = Method(name="none", meaning="No verdict: only the measurements.", tasks=TASKS, run=lambda case: Result())

@@ -1,1 +1,0 @@
-"""The ways to reach a verdict. Each file declares its `Method`s."""
