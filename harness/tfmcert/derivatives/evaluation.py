@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils import checkpoint
 
+from tfmcert.derivatives.tf32 import full_float32
 from tfmcert.errors import AssumptionError, InputError
 from tfmcert.geometry.manifold import Array, standardize
 
@@ -22,12 +23,7 @@ from tfmcert.geometry.manifold import Array, standardize
 @contextmanager
 def strict_arithmetic() -> Iterator[None]:
     """No autocast, no TF32 or bfloat16 inside float32 products, and autograd on. All restored on exit."""
-    backends: Any = torch.backends
-    with ExitStack() as stack:
-        for products in (backends.cuda.matmul, backends.mkldnn.matmul):
-            if (previous := products.fp32_precision) not in ("none", "ieee"):
-                stack.callback(setattr, products, "fp32_precision", previous)
-                products.fp32_precision = "ieee"
+    with full_float32(), ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device_type in ("cpu", "cuda"):

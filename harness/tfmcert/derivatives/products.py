@@ -118,7 +118,8 @@ class HessianOperator:
         threads = min(len(directions), thread_count(directions), self._at_once)
         if threads == 1:
             return self @ columns
-        with sharing_cores(threads) as pool:
+        # Torch's precision belongs to the process, so it is set once for all the threads.
+        with strict_arithmetic(), sharing_cores(threads) as pool:
             return torch.stack(list(pool.map(self.__matmul__, directions)), dim=1)
 
 

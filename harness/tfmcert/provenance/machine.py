@@ -1,5 +1,6 @@
 """The hardware that a result was computed on, and the precision and memory that were really used."""
 
+import os
 import platform
 import re
 import threading
@@ -10,10 +11,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from threadpoolctl import threadpool_info
 
 from tfmcert.provenance import UNKNOWN
+
+KERNEL_SWITCHES = ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+"""The MKL and oneDNN inside torch do not report their kernels, which these variables choose."""
 
 
 def platform_of(device: str) -> str:
@@ -29,6 +35,20 @@ def processor() -> str:
         if name := re.search(r"^(?:model name|CPU part)\s*: (.+)", about, re.MULTILINE):
             return name[1] + (" with bfloat16" if "bf16" in about else "")
     return platform.processor() or UNKNOWN
+
+
+@cache
+def kernels() -> str:
+    """Name the code that BLAS, NumPy and torch have chosen for this processor, since each choice rounds differently."""
+    libraries = [library for library in threadpool_info() if library["user_api"] == "blas"]
+    # A model's package may bring a BLAS of its own, which must not show in the records of the models that follow it.
+    bundled = [each for each in libraries if Path(each["filepath"]).parent.name in ("numpy.libs", "scipy.libs")]
+    blas = {f"{each['internal_api']} {each.get('architecture') or ''}".strip() for each in bundled or libraries}
+    vectors = np.show_config("dicts")["SIMD Extensions"]
+    widest = [*vectors.get("baseline", ()), *vectors.get("found", ())][-1:]
+    limits = [f"{name}={os.environ[name]}" for name in KERNEL_SWITCHES if os.environ.get(name)]
+    chosen = [*sorted(blas), " ".join(["numpy", *widest]), f"torch {torch.backends.cpu.get_cpu_capability()}"]
+    return ", ".join([*chosen, *limits])
 
 
 class Precision:
