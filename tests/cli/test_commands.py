@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from tfmcert.cli.options import estimator_options, grid_changes
 from tfmcert.data.sources import load_table
+from tfmcert.errors import InputError
 
 SMALL = "--data diabetes --weights miniature --rows 40 --contexts 2 --queries 2"
 
@@ -101,3 +103,18 @@ def test_help_imports_no_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--weights" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_an_options_value_is_written_as_in_toml_or_python_or_as_plain_text():
+    typed = ["a=4", "b=False", "c=true", "d=None", "e=(1, 'x')", "f=dir/v1.ckpt", "g.h='4'", "g.i={ j = 1e-3 }", "a=5"]
+    expected = dict(a=5, b=False, c=True, d=None, e=[1, "x"], f="dir/v1.ckpt", g={"h": "4", "i": {"j": 0.001}})
+    assert estimator_options(typed) == expected
+    assert grid_changes([f"estimator.{one}" for one in typed], None) == {"estimator": expected}
+    for wrong in "a", "a=", "=1", "a=[1", "a b=1":
+        with pytest.raises(InputError, match="--option takes KEY=VALUE"):
+            estimator_options([wrong])
+
+
+def test_certify_hands_options_to_the_estimator(cli):
+    command = "certify sklearn.linear_model:Ridge --data diabetes --method black-box --rows 40 --contexts 1 --json"
+    assert cli(command).json["nmse"] < 0.9 < cli(command, "--option alpha=1e12").json["nmse"]

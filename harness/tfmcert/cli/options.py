@@ -1,13 +1,16 @@
 """Options that several commands share. Those of a setting take their help and default from its declaration."""
 
+import ast
+import json
 import re
 import tomllib
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ByteSize, JsonValue, TypeAdapter, ValidationError
 
 from tfmcert.errors import InputError
 from tfmcert.measure.options import Options, methods_reading
@@ -52,6 +55,12 @@ Quick = Annotated[bool, typer.Option("--quick", help="Use the grid's small form,
 Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a grid key everywhere, as in rows=128.")
 ]
+EstimatorOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option", metavar="KEY=VALUE", help="An option of the estimator, as in n_estimators=4; may be repeated."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Baseline = Annotated[Path | None, typer.Option(help="An earlier run's folder, or a baseline file.")]
 SummaryOnly = Annotated[
@@ -72,19 +81,46 @@ def memory_bytes(given: str | None) -> int | None:
     return size
 
 
+def estimator_options(assignments: list[str] | None) -> dict[str, Any]:
+    """The values of `--option`, as a setting's `estimator` holds them."""
+    return _assigned(assignments, "--option takes KEY=VALUE, as in n_estimators=4")
+
+
 def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str, Any]:
-    """Values are TOML, and a single word needs no quotes."""
     from tfmcert.grid.names import weights_from
+
+    changes = _assigned(assignments, "--set takes KEY=VALUE, as in rows=128")
+    return changes | ({} if weights is None else {"weights": weights_from(weights, Path())})
+
+
+def _assigned(assignments: list[str] | None, usage: str) -> dict[str, Any]:
+    """A dotted key reaches into a table, and later assignments win."""
     from tfmcert.grid.schema import deep_union
 
-    changes: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for assignment in assignments or ():
+        key, equals, text = (part.strip() for part in assignment.partition("="))
         try:
-            parsed = tomllib.loads(re.sub(r"=\s*(?!true$|false$)([A-Za-z][\w.:-]*)$", r'="\1"', assignment))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"--set takes KEY=VALUE, as in rows=128, not {assignment!r} ({error})") from error
-        changes = deep_union(changes, parsed)
-    return changes | ({} if weights is None else {"weights": weights_from(weights, Path())})
+            if not (equals and text and re.fullmatch(r"[\w-]+(\.[\w-]+)*", key)):
+                raise ValueError("it needs a name and a value")
+            value = _value(text)
+        except ValueError as error:
+            raise InputError(f"{usage}, not {assignment!r} ({error})") from error
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        found = deep_union(found, value)
+    return found
+
+
+def _value(text: str) -> Any:
+    """It is written as in TOML or in Python. Text needs no quotes, unless it begins with a quote or a bracket."""
+    with suppress(tomllib.TOMLDecodeError, ValidationError):
+        return TypeAdapter(JsonValue).validate_python(tomllib.loads(f"value = {text}")["value"])
+    with suppress(SyntaxError, ValueError, TypeError):
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    if text[0] in "\"'[{(":
+        raise ValueError("the value is neither TOML nor a Python literal")
+    return text
 
 
 def typed(context: typer.Context, *names: str) -> dict[str, Any]:

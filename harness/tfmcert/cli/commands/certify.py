@@ -25,6 +25,7 @@ def certify(
     target: o.Target = None,
     weights: o.Weights = o.DEFAULT.weights,
     task: o.Task = o.DEFAULT.task,
+    option: o.EstimatorOptions = None,
     rows: o.Rows = o.DEFAULT.rows,
     contexts: o.Contexts = o.DEFAULT.contexts,
     queries: o.Queries = o.DEFAULT.queries,
@@ -54,6 +55,8 @@ def certify(
     extras["computation"] = computation
     options = o.typed(context, *(Options.model_fields.keys() & context.params.keys() - {"weights"}))
     options["measurements"] = [name for name, asked in extras.items() if asked]
+    if option:
+        options["estimator"] = o.estimator_options(option)
     if (task or "").lower() == "classification":
         options.setdefault("method", "black-box")
     settings = [o.setting_from(model, data, target, one, **options) for one in (weights, beside) if one is not None]
