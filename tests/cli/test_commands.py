@@ -1,9 +1,13 @@
+import io
+import json
 import subprocess
 import sys
 
 import pytest
 
+from tfmcert.cli import main
 from tfmcert.cli.options import estimator_options, grid_changes
+from tfmcert.cli.terminal import print_json
 from tfmcert.data.sources import load_table
 from tfmcert.errors import InputError
 
@@ -118,3 +122,19 @@ def test_an_options_value_is_written_as_in_toml_or_python_or_as_plain_text():
 def test_certify_hands_options_to_the_estimator(cli):
     command = "certify sklearn.linear_model:Ridge --data diabetes --method black-box --rows 40 --contexts 1 --json"
     assert cli(command).json["nmse"] < 0.9 < cli(command, "--option alpha=1e12").json["nmse"]
+
+
+def test_help_lists_the_everyday_commands_before_the_research_ones(cli):
+    everyday, _, research = cli("--help").out.partition("Research commands")
+    assert all(f"  {name} " in everyday for name in ("check", "compare", "bisect", "init"))
+    assert all(f"  {name} " in research for name in ("certify", "gain", "reproduce"))
+
+
+def test_output_survives_an_encoding_that_lacks_its_letters(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True))
+    with pytest.raises(SystemExit, match="0"):
+        main(["calibrate", "--rows", "16"])
+    assert b"\\u0394" in written.getvalue()
+    start = written.tell()
+    print_json({"name": "Δ 🙂"})
+    assert json.loads(written.getvalue()[start:]) == {"name": "Δ 🙂"}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +164,21 @@ def test_a_cluster_with_a_worker_killed_gives_the_serial_records(cli, grid, tmp_
         result = cli("run", path, "--out", out, "--scheduler", cluster.scheduler_address)
     assert (result.code, len(killed)) == (0, 1), result.err
     assert without_timing(out) == without_timing(tmp_path / "serial")
+
+
+def test_an_estimator_that_changes_the_working_folder_moves_no_output(cli, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (tmp_path / "wanderer.py").write_text(
+        "import os\nfrom sklearn.linear_model import Ridge\n"
+        f"def make(): return os.chdir({str(elsewhere)!r}) or Ridge()\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("g.toml").write_text(
+        "models = 'wanderer:make'\ndatasets = 'diabetes'\nrows = 20\ncontexts = 1\nmethod = 'black-box'"
+    )
+    for command in "init wanderer:make", "run g.toml --out run":
+        assert cli(command).code == 0
+        assert Path.cwd() == tmp_path
+    assert len(list(tmp_path.glob("run/records/*.json"))) == 1
+    assert not any(elsewhere.iterdir())

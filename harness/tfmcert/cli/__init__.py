@@ -1,40 +1,44 @@
 """The command line. Commands import the numerics when they run, so that `--help` answers at once."""
 
 import argparse
-import pkgutil
+import io
+import signal
 import sys
+import threading
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from tfmcert.cli import commands
-from tfmcert.cli.options import Job
 from tfmcert.cli.terminal import note
 from tfmcert.errors import TfmcertError
 
-MODULES = {name: import_module(f"{commands.__name__}.{name}") for _, name, _ in pkgutil.iter_modules(commands.__path__)}
+GROUPS = {
+    "Everyday commands": ("check", "compare", "bisect", "init", "models"),
+    "Stored runs and baselines": ("run", "gate", "report"),
+    "Research commands": ("certify", "gain", "reproduce", "validate", "calibrate"),
+}
 
 
-class ByJob(TyperGroup):
+class Grouped(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        for job in Job:
-            names = [name for name, module in MODULES.items() if module.JOB is job]
-            names.sort(key=lambda name: getattr(MODULES[name], "PLACE", len(names)))
-            with formatter.section(job.value):
+        for title, names in GROUPS.items():
+            with formatter.section(title):
                 formatter.write_dl([(name.ljust(9), self.commands[name].get_short_help_str(100)) for name in names])
 
 
 app = typer.Typer(
-    cls=ByJob, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=Grouped, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for name, module in MODULES.items():
-    app.command()(getattr(module, name))
+for name in chain(*GROUPS.values()):
+    app.command()(getattr(import_module(f"tfmcert.cli.commands.{name}"), name))
 
 
 def _print_version(asked: bool) -> None:
@@ -71,8 +75,19 @@ def _withdraw_earlier_run(arguments: list[str]) -> None:
                 withdraw(folder)
 
 
+@contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """A CI system cancels a job with SIGTERM, which would leave a half-written file and workers behind."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
+
+
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows it is cp1252, which lacks most letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings(), _terminating_as_interrupt():
         warnings.showwarning = _show_warning
         try:
             _withdraw_earlier_run(sys.argv[1:] if arguments is None else arguments)

@@ -5,7 +5,6 @@ import json
 import re
 import tomllib
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,13 +19,6 @@ if TYPE_CHECKING:
 
 FAILED = 1
 DEFAULT = Options()
-
-
-class Job(Enum):
-    GATE = "Gate a release"
-    TRACE = "Find what changed"
-    STUDY = "Study a model"
-    INSTRUMENT = "Check tfmcert itself"
 
 
 def declared(name: str, **more: Any) -> Any:

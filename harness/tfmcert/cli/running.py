@@ -1,10 +1,7 @@
 """How commands call the pipeline, the runner and the gate: with a progress bar, and standard output kept clean."""
 
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import chdir, redirect_stdout
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -27,7 +24,8 @@ def measure_now(*settings: "Setting", memory: str | None = None, title: str = ""
     from tfmcert.measure.pipeline import Request, measure
 
     budget, warn = memory_bytes(memory), cache(lambda caveat: note(f"warning: {caveat}"))
-    with progress_bar(title or settings[0].name) as progress, redirect_stdout(sys.stderr):  # An estimator may print.
+    # An estimator may print, and change the working folder.
+    with progress_bar(title or settings[0].name) as progress, redirect_stdout(sys.stderr), chdir(Path.cwd()):
         return [
             measure(setting, Request(budget, part(progress, index, len(settings)), for_gate=False, warn=warn))
             for index, setting in enumerate(settings)
@@ -41,20 +39,11 @@ def execute(
 
     executor, budget = _executor(workers, scheduler), memory_bytes(memory)
     try:
-        with _terminating_as_interrupt(), progress_bar(title) as progress, redirect_stdout(sys.stderr):
+        with progress_bar(title) as progress, redirect_stdout(sys.stderr):
             return runner.run(settings, out, executor, memory=budget, progress=progress, say=note)
     except KeyboardInterrupt:
         note(f"interrupted; {out} keeps the finished contexts, and the same command resumes")
         raise
-
-
-@contextmanager
-def _terminating_as_interrupt() -> Iterator[None]:
-    """A CI system cancels a job with SIGTERM, which would leave a half-written file and workers behind."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        yield
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "Executor":

@@ -1,5 +1,6 @@
 """Results go to standard output; progress, warnings and errors go to standard error."""
 
+import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +32,8 @@ def note(*lines: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(to_json(value, indent=2, inf_nan_mode="null").decode().replace("##", "#\\u0023"))
+    """In ASCII, which every encoding can write, and without the `##` that starts a command in a CI log."""
+    print(json.dumps(json.loads(to_json(value, inf_nan_mode="null")), indent=2).replace("##", "#\\u0023"))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:

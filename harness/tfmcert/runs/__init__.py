@@ -1,1 +1,1 @@
-"""Resuming, workers, the cluster, and the environments of other releases."""
+"""Running a grid's settings into a folder: resuming, and a cluster."""

@@ -1,7 +1,7 @@
 """Run a grid's settings into a folder, resuming what is there."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -70,7 +70,8 @@ def run(
 
     `vouched` names inputs that records cannot establish, and that the caller knows to be unchanged.
     """
-    with _exclusively(folder, say):
+    folder = folder.absolute()  # An estimator may change the working folder.
+    with _exclusively(folder, say), chdir(Path.cwd()):
         writer, tally = Writer(folder, settings, vouched), Tally()
 
         @cache

@@ -1,7 +1,9 @@
 """One unit of work: one context of one setting. It runs the same in this process and on a cluster's worker."""
 
+from contextlib import chdir
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from tfmcert.data.contexts import Context
 from tfmcert.errors import TfmcertError, summary
@@ -29,9 +31,10 @@ class Attempt:
 def attempt(unit: Unit, bench: Bench, request: Request) -> Attempt:
     """Any failure becomes a record of it, a model's own call of `sys.exit` included."""
     try:
-        if unit.stored and bench.inputs(unit.setting, unit.context).digest == unit.stored:
-            return Attempt(None)
-        (record,) = measure(unit.setting, request, bench=bench, contexts={unit.index: unit.context})
+        with chdir(Path.cwd()):  # The next unit starts where this one did.
+            if unit.stored and bench.inputs(unit.setting, unit.context).digest == unit.stored:
+                return Attempt(None)
+            (record,) = measure(unit.setting, request, bench=bench, contexts={unit.index: unit.context})
     except (Exception, SystemExit) as error:
         return failure(unit.setting, unit.index, error)
     return Attempt(record, TfmcertError.exit_code if record.result and record.result.verdict == "undecided" else 0)

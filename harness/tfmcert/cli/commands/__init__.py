@@ -1,1 +1,1 @@
-"""One file for each command, which holds a function of the same name and the `JOB` that `--help` lists it under."""
+"""One file for each command, which holds a function of the same name."""

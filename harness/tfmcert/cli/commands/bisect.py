@@ -10,8 +10,6 @@ from tfmcert.cli import sides as s
 from tfmcert.cli.terminal import note, print_json, say
 from tfmcert.errors import TfmcertError
 
-JOB, PLACE = o.Job.TRACE, 1
-
 
 def bisect(
     model: o.ModelName,

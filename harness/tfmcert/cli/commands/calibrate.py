@@ -8,8 +8,6 @@ import typer
 from tfmcert.cli import options as o
 from tfmcert.cli.terminal import print_json, print_table, say
 
-JOB = o.Job.INSTRUMENT
-
 
 def calibrate(
     rows: Annotated[int, typer.Option(min=5, max=4096, help="Labels in a control map.")] = 256,

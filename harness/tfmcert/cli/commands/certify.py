@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tfmcert.measure.setting import Setting
     from tfmcert.report.summary import Summary
 
-JOB, PLACE = o.Job.STUDY, 0
 LARGEST_SOURCES = 10
 
 

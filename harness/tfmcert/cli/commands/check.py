@@ -14,7 +14,6 @@ from tfmcert.cli import options as o
 from tfmcert.cli.running import measure_now
 from tfmcert.cli.terminal import print_json, print_table, say
 
-JOB, PLACE = o.Job.GATE, 1
 STATUSES = ("holds", "broken", "known", "refused", "skipped")
 Only = Annotated[list[str] | None, typer.Option(help="Check only these: a name, its first parts, or a glob.")]
 KnownFile = Annotated[Path | None, typer.Option(help="A file of your own known failures.")]

@@ -14,7 +14,6 @@ from tfmcert.errors import InputError
 if TYPE_CHECKING:
     from tfmcert.compare.comparison import Comparison
 
-JOB, PLACE = o.Job.TRACE, 0
 MAX_SIDES = 200
 
 

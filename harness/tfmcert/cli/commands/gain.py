@@ -9,8 +9,6 @@ from tfmcert.cli.running import measure_now
 from tfmcert.cli.terminal import print_json, print_table, say
 from tfmcert.errors import AssumptionError, InputError
 
-JOB, PLACE = o.Job.STUDY, 1
-
 
 def gain(
     model: o.ModelName,

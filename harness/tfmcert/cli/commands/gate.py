@@ -10,8 +10,6 @@ from tfmcert.cli.running import gate_folder
 from tfmcert.cli.terminal import note, print_json, print_table, say
 from tfmcert.errors import InputError
 
-JOB, PLACE = o.Job.GATE, 3
-
 
 def gate(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The output folder of `tfmcert run`.")],

@@ -1,5 +1,6 @@
 """`tfmcert init`."""
 
+from contextlib import chdir
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,6 @@ from tfmcert.cli import options as o
 from tfmcert.cli.terminal import say
 from tfmcert.errors import InputError
 
-JOB, PLACE = o.Job.GATE, 0
 GRID_PATH = Path("gate.toml")
 
 
@@ -25,7 +25,8 @@ def init(
     from tfmcert.store.files import write_text
 
     model = model_name(model)
-    texts = {GRID_PATH: recipe_grid(model, weights, Path()), WORKFLOW_PATH: render_workflow(model, weights)}
+    with chdir(Path.cwd()):  # Importing the model may change the working folder.
+        texts = {GRID_PATH: recipe_grid(model, weights, Path()), WORKFLOW_PATH: render_workflow(model, weights)}
     for path, text in texts.items():
         if path.is_dir() or (path.exists() and path.read_bytes() != text.encode() and not force):
             raise InputError(f"{path} exists, and nothing was written; move it away, or give --force to replace it")

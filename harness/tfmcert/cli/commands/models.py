@@ -4,8 +4,6 @@ from tfmcert.cli import options as o
 from tfmcert.cli.terminal import print_json, print_table
 from tfmcert.errors import TfmcertError
 
-JOB = o.Job.INSTRUMENT
-
 
 def models(as_json: o.Json = False) -> None:
     """List the models, and whether each can run here."""

@@ -14,8 +14,6 @@ from tfmcert.errors import InputError
 if TYPE_CHECKING:
     from tfmcert.measure.setting import SettingRun
 
-JOB, PLACE = o.Job.TRACE, 9
-
 
 def report(
     folders: Annotated[

@@ -14,8 +14,6 @@ from tfmcert.measure.declarations import Plot
 from tfmcert.report.experiment import Experiment, experiments, find_experiment
 from tfmcert.report.text import literal, table_lines
 
-JOB = o.Job.STUDY
-
 
 def reproduce(
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="An experiment from --list.")] = None,

@@ -9,8 +9,6 @@ from tfmcert.cli import options as o
 from tfmcert.cli.running import execute
 from tfmcert.cli.terminal import say
 
-JOB, PLACE = o.Job.GATE, 2
-
 
 def run(
     grid: Annotated[Path, typer.Argument(metavar="GRID.toml", help="The settings to measure.")],

@@ -9,8 +9,6 @@ from tfmcert.cli import options as o
 from tfmcert.cli.running import measure_now
 from tfmcert.cli.terminal import print_json, print_table, say
 
-JOB = o.Job.INSTRUMENT
-
 
 def validate(
     model: o.ModelName,
