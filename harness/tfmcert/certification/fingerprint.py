@@ -41,6 +41,13 @@ def fingerprint(g: LabelFunction, y: torch.Tensor, hessians: Array | None = None
     return from_products(space, finite(derivatives.predictions, "predictions"), gradients, products)
 
 
+def first_order_fingerprint(g: LabelFunction, y: torch.Tensor, at: torch.Tensor) -> tuple[Array, Array]:
+    """The predictions and sensitivities at the labels `at`, read along the directions that `y` has."""
+    free, derivatives = freed(g, y), Derivatives(g, at, native=True)
+    space, gradients = TangentSpace(free.y), finite(derivatives.gradients, "gradient")[:, free.rows]
+    return finite(derivatives.predictions, "predictions")[:, None], _sensitivities(space, gradients)
+
+
 def first_directions(space: TangentSpace) -> Array:
     """Return the orthonormal directions (n, k) whose products make a fingerprint. Every method takes them first."""
     return np.linalg.qr(_seeded(space)[:, : min(PRODUCTS, space.dimension)])[0]
@@ -53,9 +60,14 @@ def from_products(space: TangentSpace, predictions: Array, gradients: Array, pro
     """
     inputs, readers = np.hsplit(_seeded(space), [min(PRODUCTS, space.dimension - 1)])
     across = readers - inputs @ np.linalg.lstsq(inputs, readers, rcond=None)[0]
-    sensitivities = gradients @ readers / np.sqrt(readers.shape[1])
+    sensitivities = _sensitivities(space, gradients)
     curvature = (across.T @ products @ (first_directions(space).T @ inputs)).reshape(len(products), -1)
     return _rounded(predictions[:, None], sensitivities, curvature / np.sqrt(max(1, curvature.shape[1])))
+
+
+def _sensitivities(space: TangentSpace, gradients: Array) -> Array:
+    readers = _seeded(space)[:, min(PRODUCTS, space.dimension - 1) :]
+    return gradients @ readers / np.sqrt(readers.shape[1])
 
 
 def _seeded(space: TangentSpace) -> Array:

@@ -23,6 +23,7 @@ from tfmcert.measure.declarations import DERIVATIVES
 from tfmcert.measure.measurements.layers import LAYERS
 from tfmcert.measure.options import Options
 from tfmcert.measure.record import Inputs, Record, Result
+from tfmcert.measure.rounding import with_rounding
 from tfmcert.measure.setting import Setting
 from tfmcert.models.weights import Checkpoint, is_keyword
 from tfmcert.progress import Progress, part, silent
@@ -101,6 +102,7 @@ class Bench:
             features_digest=features,
             dependencies=code.dependencies,
             processor=machine.processor(),
+            kernels=machine.kernels(),
             adjustments=dict(about.adjustments),
             unknown=[name for name, doubted in doubts.items() if doubted],
         )
@@ -212,6 +214,7 @@ def _result(case: Case, setting: Setting, progress: Progress) -> Result:
         if asked or (case.subject.task in measurement.tasks and (case.for_gate or measurement.figures)):
             case.progress = part(progress, next(stages), 1 + len(wanted)) if asked else silent
             result = result.adding(measurement.run(case), measurement, measurement.readings)
+    result = with_rounding(result, case)
     return result.adding(case.mapped.values, setting.kind) if "mapped" in vars(case) else result
 
 

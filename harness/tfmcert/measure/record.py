@@ -46,6 +46,8 @@ class Inputs(Stored):
     features_digest: str | None = None
     dependencies: dict[str, str] = {}
     processor: str | None = None
+    kernels: str | None = None
+    """The code that the numerical libraries chose for the processor. Older records lack it."""
     adjustments: dict[str, str] = {}
     """What tfmcert changed from the package's own behaviour, and why."""
     unknown: list[str] = ["code", "dependencies", "processor"]
