@@ -31,6 +31,7 @@ def ensemble(model):
     )
     case = Case(bench.subject(setting), setting, 0, context_for(bench.table(setting), setting, 0))
     clean = read(case)
+    case.refitter.estimator.fit = lambda *_: None  # Another fit would bring a network without the planted fault.
     return case, case.subject.model.network(case.refitter.estimator), clean
 
 

@@ -8,13 +8,15 @@ import pytest
 import torch
 from scipy import integrate
 from sklearn.linear_model import BayesianRidge, Ridge
+from sklearn.pipeline import make_pipeline
 
 import tfmcert
 from tfmcert.errors import AssumptionError, UnavailableError
+from tfmcert.measure.subjects import Bare
 from tfmcert.models import registry, tabfm
 from tfmcert.models.adapter import LEVELS
 from tfmcert.models.model import Model
-from tfmcert.models.refits import forecast, prepare_for_refits
+from tfmcert.models.refits import device_of, forecast, prepare_for_refits
 
 TWO_MEMBERS = {
     "tabicl-v2": {"n_estimators": 2, "kv_cache": True},
@@ -107,7 +109,7 @@ def test_an_added_model_takes_options_through_set_params(monkeypatch):
     weights = small("tabicl-v2").checkpoint.path
     model = Model("added", weights, options={"alpha": 3})
     assert (model.estimator(default=True).alpha, model.public_estimator(alpha=4).alpha) == (3, 4)
-    assert (Model("added", weights).public_estimator().alpha, model.adjustments) == (1, {})
+    assert (Model("added", weights).public_estimator().alpha, model.adjustments_of(default=True)) == (1, {})
     with pytest.raises(tfmcert.InputError, match="has no classifier"):
         Model("added", weights, task="classification")
 
@@ -191,3 +193,42 @@ def test_a_costly_ensemble_is_announced(monkeypatch):
     small("tabfm").estimator(default=True)
     with pytest.warns(tfmcert.TfmcertWarning, match="32 passes"):
         Model("tabfm", "miniature").estimator(default=True)
+
+
+@pytest.mark.parametrize("name", ["tabicl-v2", "tabdpt-v1.2"])
+def test_the_cpu_starts_no_gpu(name, task, monkeypatch):
+    """As with a driver that is older than torch's build: GPUs can be counted, and not started."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was started"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    assert len(tfmcert.label_map(name, *task, weights="miniature").labels) == len(task[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen", "other"), [("tabicl-v2", "use_amp", "use_fa3"), ("tabdpt-v1.2", "compile", "use_flash")]
+)
+def test_on_a_gpu_the_ensemble_stays_in_float32_unless_the_user_chose_otherwise(name, chosen, other, monkeypatch):
+    model, given = Model(name, "miniature", options={chosen: True}), []
+    assert model.pinned_options == model.adjustments_of(default=True) == {}
+    construct = model.adapter.construct
+    monkeypatch.setattr(
+        model.adapter, "construct", lambda path, _, options: given.append(options) or construct(path, "cpu", {})
+    )
+    for model.device in ("cpu", "cuda", "cuda:0"):
+        model.estimator(default=True)
+    assert given == [{chosen: True}, *[{chosen: True, other: False}] * 2]
+    assert list(model.pinned_options) == list(model.adjustments_of(default=True)) == [other]
+
+
+def test_a_bare_estimator_is_recorded_on_the_device_that_it_will_use(monkeypatch):
+    from tabicl import TabICLRegressor
+    from tabpfn import TabPFNClassifier
+
+    holder = Ridge()
+    holder.network = torch.nn.Linear(1, 1, device="meta")
+    estimators = TabICLRegressor(), make_pipeline(TabPFNClassifier()), TabICLRegressor(device="cpu"), Ridge(), holder
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert list(map(device_of, estimators)) == ["cuda", "cuda:0", "cpu", "cpu", "meta"]
+    recorded = Bare(TabICLRegressor, {}).provenance()
+    assert recorded.device == recorded.options["device"] == "cuda"

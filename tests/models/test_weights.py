@@ -6,6 +6,7 @@ import shutil
 import urllib.error
 import urllib.request
 import webbrowser
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -131,34 +132,91 @@ def hub(server, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    server.routes["/main/config.json"] = 404, {"X-Error-Code": "EntryNotFound"}, b""  # TabFM's are in subfolders.
     assert file_download.hf_hub_url("a/b", "c").startswith(server.url)
     return server
+
+
+def serve(hub, name, files, task="regression"):
+    """Put the miniature's files at these places in a repository, which can also be listed."""
+    miniature = Model(name, "miniature", task=task)
+    for index, (route, file) in enumerate(files.items()):
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{index}"'}
+        hub.routes[f"/{route}"] = 200, headers, (miniature.checkpoint.path / file).read_bytes()
+    listing = [{"type": "file", "path": route, "size": len(hub.routes[f"/{route}"][2]), "oid": "0"} for route in files]
+    hub.routes["/revision/main"] = 200, {}, json.dumps({"id": name, "sha": COMMIT}).encode()
+    hub.routes[f"/tree/{COMMIT}"] = 200, {}, json.dumps(listing).encode()
+    return miniature
+
+
+def tabfm_files(task):
+    return {f"{task}/{file}": file for file in ("config.json", "model.safetensors")}
 
 
 @pytest.mark.parametrize(
     ("name", "files"),
     [
-        ("tabicl-v2", {"jingang/TabICL/resolve/main/tabicl-regressor-v2-20260212.ckpt": ""}),
-        ("tabdpt-v1.2", {"Layer6/TabDPT/resolve/main/tabdpt1_2.safetensors": ""}),
-        ("tabfm", {f"pytorch/resolve/main/regression/{file}": file for file in ("config.json", "model.safetensors")}),
+        ("tabicl-v2", {"tabicl-regressor-v2-20260212.ckpt": ""}),
+        ("tabdpt-v1.2", {"tabdpt1_2.safetensors": ""}),
+        ("tabfm", tabfm_files("regression")),
     ],
 )
 def test_the_pretrained_route_on_a_loopback_hub(hub, task, monkeypatch, name, files):
-    miniature = Model(name, "miniature")
-    monkeypatch.setattr(tabfm.TabFMArchitecture, "released_bytes", 0)  # the files served are the miniature's
-    for index, (route, file) in enumerate(files.items()):
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{index}"'}
-        hub.routes[route] = 200, headers, (miniature.checkpoint.path / file).read_bytes()
-    checkpoint = Model(name).checkpoint
-    assert (checkpoint.kind, checkpoint.revision, checkpoint.sha256) == (
-        "pretrained",
-        COMMIT,
-        miniature.checkpoint.sha256,
-    )
+    monkeypatch.setattr(tabfm.TabFMArchitecture, "released_bytes", 0)  # The files served are the miniature's.
+    miniature, checkpoint = serve(hub, name, files), Model(name).checkpoint
+    assert (checkpoint.kind, checkpoint.revision) == ("pretrained", COMMIT)
+    assert checkpoint.sha256 == miniature.checkpoint.sha256
     hub.requests.clear()
     g, expected = tfmcert.label_map(name, *task), miniature.label_map(*task)
     assert torch.equal(g(g.labels), expected(g.labels))
     assert hub.requests == []
+
+
+def test_the_default_checkpoint_is_the_one_that_the_package_chooses(hub, monkeypatch):
+    from tabicl import TabICLRegressor
+
+    monkeypatch.setattr(
+        TabICLRegressor, "__init__", partialmethod(TabICLRegressor.__init__, checkpoint_version="v3.ckpt")
+    )
+    monkeypatch.setattr("tabdpt.estimator._MODEL_NAME", "retrained.safetensors")
+    monkeypatch.setattr("tabfm.tabfm_v1_0_0_pytorch.HF_REPO_ID", "google/next")
+    monkeypatch.setattr(tabfm.TabFMArchitecture, "released_bytes", 0)
+    for name, files, kind, chosen in [
+        ("tabicl-v2", {"v3.ckpt": ""}, "regression", "v3.ckpt"),
+        ("tabdpt-v1.2", {"retrained.safetensors": ""}, "classification", "retrained.safetensors"),
+        ("tabfm", tabfm_files("classification"), "classification", "google--next/snapshots/*/classification"),
+    ]:
+        hub.routes["/revision/main"] = 404, {}, b""
+        with pytest.raises(UnavailableError, match="could not download the default checkpoint"):
+            Model(name, task=kind)
+        serve(hub, name, files, kind)
+        assert Model(name, task=kind).checkpoint.path.match(f"*{chosen}")
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("tabicl-v2", "tabicl._sklearn.regressor.hf_hub_download"),
+        ("tabdpt-v1.2", "tabdpt.estimator.hf_hub_download"),
+        ("tabfm", "tabfm.tabfm_v1_0_0_pytorch.snapshot_download"),
+    ],
+)
+def test_a_download_that_the_package_broke_is_seen(hub, monkeypatch, name, function):
+    monkeypatch.setattr(tabfm.TabFMArchitecture, "released_bytes", 0)
+    monkeypatch.setattr(function, lambda: None)
+    with pytest.raises(UnavailableError, match=r"TypeError.*the package's code"):
+        Model(name)
+
+
+@pytest.mark.parametrize("weights", ["untrained", resolve("tabicl-v2", "miniature").path])
+def test_weights_must_fit_on_the_device_too(monkeypatch, weights):
+    monkeypatch.setattr(
+        "tfmcert.derivatives.memory.free_bytes", lambda device: 10**5 if device.type == "cuda" else 10**9
+    )
+    assert resolve("tabicl-v2", weights).path.exists()
+    with pytest.raises(UnavailableError, match="weights of tabicl-v2 on cuda:1 take"):
+        resolve("tabicl-v2", weights, device="cuda:1")
 
 
 @pytest.mark.parametrize("weights", ["pretrained", "random"])
@@ -167,20 +225,6 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_fetched_or_built(hu
     with pytest.raises(UnavailableError, match=r"take 6\.14 GiB"):
         Model("tabfm", weights)
     assert hub.requests == []
-
-
-def test_the_classifiers_files_are_those_that_the_packages_ask_for(monkeypatch):
-    from tabdpt import estimator
-    from tabicl import TabICLClassifier
-
-    monkeypatch.setattr("tfmcert.models.hub.fetch", lambda repository, file, size=0: Path(repository, file))
-    of_tabicl, of_tabdpt, of_tabfm = (
-        registry.BUILT_IN[name].configured("classification", {}).download()
-        for name in ("tabicl-v2", "tabdpt-v1.2", "tabfm")
-    )
-    assert of_tabicl.name == TabICLClassifier().checkpoint_version
-    assert of_tabdpt == Path(estimator._HF_REPO_ID, estimator._MODEL_NAME)
-    assert of_tabfm == Path("google/tabfm-1.0.0-pytorch/classification")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from tfmcert.grid.names import model_name, path_from
 from tfmcert.measure.declarations import Task
 from tfmcert.models import registry
 from tfmcert.models.adapter import Adapter
-from tfmcert.models.profiles import pinned_options
 from tfmcert.models.weights import KEYWORDS, RELEASED_PRESETS, has_miniature, is_keyword
 
 TEMPLATE = Path(__file__).with_name("recipe.toml.jinja")
@@ -41,11 +40,11 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
             "deployed": type(adapter).load_default is not Adapter.load_default,
             "classifier": _classifier_weights(model, adapter, weights),
             "trained": model in registry.BUILT_IN and weights in KEYWORDS,
-            "presets": adapter.package == "tabpfn" and weights == "miniature",
-            "large": adapter.package == "tabpfn" and weights in ("miniature", RELEASED_PRESETS),
-            "distribution": adapter.package in ("tabicl", "tabpfn") or model == "tabdpt-v1.3",
-            "members": 4 if adapter.package == "tabfm" else None,
-            "pinned": pinned_options(adapter.package),
+            "presets": adapter.has_presets and weights == "miniature",
+            "large": adapter.has_presets and weights in ("miniature", RELEASED_PRESETS),
+            "distribution": adapter.has_distribution,
+            "members": adapter.gated_members,
+            "pinned": adapter.pinned_options,
         }
     # A string or a list of them in JSON is one in TOML too.
     template = Template(TEMPLATE.read_text(encoding="utf-8"), trim_blocks=True, keep_trailing_newline=True)

@@ -19,7 +19,7 @@ from tfmcert.measure.record import Weights
 from tfmcert.models import registry
 from tfmcert.models.adapter import Adapter
 from tfmcert.models.model import Model
-from tfmcert.models.refits import prepare_for_refits
+from tfmcert.models.refits import device_of, prepare_for_refits
 from tfmcert.provenance.code import modules_of
 
 
@@ -106,10 +106,12 @@ class Bare(Subject):
             parameters = {}
         parts = [value for value in parameters.values() if hasattr(value, "fit") or callable(value)]
         shown = {name: _shown(value) for name, value in parameters.items()}
+        device = device_of(self._example)
         return Provenance(
             Weights(kind="none", description="no checkpoint"),
             [*self.named_in, *modules_of(self.source, self._example, *parts)],
-            options={"device": "cpu", "parameters": shown},
+            device=device if device.startswith("cuda") and torch.cuda.is_available() else "cpu",
+            options={"device": device, "parameters": shown},
             caveats=[f"{key} is ignored: an estimator brings its own" for key in self.unread],
         )
 

@@ -1,6 +1,12 @@
-"""What a model has to provide. Everything else, the checks included, is shared."""
+"""What a model has to provide. Everything else, the checks included, is shared.
+
+An `Adapter` builds a package's estimator and captures the call of its network as a `Replay`. An `Architecture` makes
+that network from nothing. An added model needs only `load` and `replay`; the supported packages use the rest.
+"""
 
 import copy
+import importlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,19 +19,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.errors import AssumptionError, InputError, UnavailableError
+from tfmcert.errors import AssumptionError, InputError, UnavailableError, unknown
 from tfmcert.geometry.manifold import Array, Scaling
+from tfmcert.models.calls import KeptWeights, Patch
 
-# MERGED
-# A regressor's predictive distribution, in one form for every package.
-
+Size = Literal["released", "shallow", "miniature"]
+Task = Literal["regression", "classification"]
+Config = Mapping[str, Any]
+ROLES: dict[Task, str] = {"regression": "regressor", "classification": "classifier"}
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 LEVELS = np.arange(1, 100, 2) / 100
 """The midpoints of 50 equal slices of probability, so that a mean over them approximates an integral."""
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Everything is in the labels' own units, and has one row per query."""
+    """A regressor's predictive distribution, in the labels' own units and with one row per query."""
 
     quantiles: Array
     """Shape (queries, len(LEVELS))."""
@@ -33,11 +42,6 @@ class Forecast:
     """At each query's true label."""
     points: dict[str, Array]
     """The mean, the median and, where the package offers it, the mode."""
-
-
-Size = Literal["released", "shallow", "miniature"]
-Task = Literal["regression", "classification"]
-Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class Architecture(ABC):
     """Name endings of parameters that are fixed by the design, which a random copy keeps."""
     gains: tuple[str, ...] = ()
     """Name endings of normalization gains that have no reset method."""
+    serves_both_tasks = False
+    """Whether one checkpoint, and so one miniature, holds the regressor and the classifier."""
     released_bytes: int = 0
     """The float32 weights at released size, where they are large enough to be refused before they are fetched."""
 
@@ -98,35 +104,152 @@ class Adapter(ABC):
     """The package's options that decide how the differentiated member predicts, for the record."""
     architecture: Architecture | None = None
 
-    def configured(self, task: Task, options: Config) -> "Adapter":
-        """This adapter for one task, and for the estimator options that a user chose.
+    # What the recommended grid and the workflow need to know.
+    pinned_options: Config = MappingProxyType({})
+    """The options, as a grid holds them, that keep the package from computing in half precision on a CPU."""
+    gpu_options: Config = MappingProxyType({})
+    """Those that do so on a GPU, and that change nothing on a CPU."""
+    has_distribution = False
+    has_presets = False
+    """Whether its checkpoints carry their own preprocessing."""
+    gated_members: int | None = None
+    """The size of ensemble to refit, where the default one costs too much."""
+    token_variable: str | None = None
+    cache_variable: str | None = None
 
-        As it stands it serves regression, and hands the options to the estimators' `set_params`.
-        """
-        if task != "regression":
-            raise InputError(f"the adapter of {self.package} has no classifier")
-        if not options:
-            return self
-        adapter: Any = copy.copy(self)
-        adapter.load = lambda *arguments: _with_options(self.load(*arguments), options)
-        adapter.load_default = lambda *arguments: _with_options(self.load_default(*arguments), options)
-        return adapter
-
-    def download(self) -> Path:
-        """The pretrained checkpoint, fetched unless it is cached."""
-        raise UnavailableError("this model has no pretrained download; give the path of a checkpoint")
+    # An adapter that knows its package's constructor can check options, and write the source of a call.
+    class_prefix = ""
+    """The package exports its estimators as this name followed by Regressor or Classifier."""
+    architectures: Mapping[Task, Architecture] = MappingProxyType({})
+    """One for each task that the package serves."""
+    reserved: tuple[str, ...] = ()
+    """The arguments that the weights and the device decide."""
+    dtype_options: tuple[str, ...] = ()
+    member_settings: Config = MappingProxyType({})
+    """What makes an estimator one differentiable member, whatever the options say."""
+    ensemble_only: tuple[str, ...] = ()
+    """Options that the member goes without, since its network would no longer get all the labels in one call."""
+    task: Task = "regression"
+    checked_options: Config = MappingProxyType({})
 
     @abstractmethod
     def load(self, checkpoint: Path, device: str) -> Any:
         """The package's estimator: one ensemble member, float32, not yet fitted."""
 
+    @abstractmethod
+    def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
+        """Fit, predict once, and capture the network call. Fitting again must not alter the result."""
+
     def load_default(self, checkpoint: Path, device: str) -> Any:
         """The estimator as users deploy it, ensemble and all. The black-box method needs it."""
         raise UnavailableError("the black-box method needs `load_default`, which this model's adapter does not define")
 
-    @abstractmethod
-    def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
-        """Fit, predict once, and capture the network call. Fitting again must not alter the result."""
+    def download(self) -> Path:
+        """The pretrained checkpoint that the package itself would choose, fetched unless it is cached."""
+        raise UnavailableError("this model has no pretrained download; give the path of a checkpoint")
+
+    def configured(self, task: Task, options: Config) -> "Adapter":
+        """This adapter for one task, and for the estimator options that a user chose.
+
+        An added model's serves regression, and hands the options to its estimators' `set_params`.
+        """
+        if task != "regression" and task not in self.architectures:
+            raise InputError(f"the adapter of {self.package} has no classifier")
+        if not (self.class_prefix or options):
+            return self
+        adapter: Any = copy.copy(self)
+        if self.class_prefix:
+            adapter.task, adapter.architecture = task, self.architectures[task]
+            # Checking imports the package, which takes seconds.
+            adapter.checked_options = adapter.check_options(options) if options else {}
+        else:
+            adapter.load = lambda *arguments: _with_options(self.load(*arguments), options)
+            adapter.load_default = lambda *arguments: _with_options(self.load_default(*arguments), options)
+        return adapter
+
+    def network_of(self, estimator: Any) -> torch.nn.Module | None:
+        """The module behind a fitted estimator, if the adapter knows where it is."""
+        return None
+
+    def device_of(self, estimator: Any) -> str:
+        """Where one of the package's unfitted estimators will compute."""
+        return str(getattr(estimator, "device", "cpu"))
+
+    def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast | None:
+        """A fitted regressor's distribution for the rows `X` whose true labels are `y`, if the package offers one."""
+        return None
+
+    def departures(self, checkpoint: Path, device: str, *, default: bool) -> dict[str, str]:
+        """Where the default ensemble, or else the member, departs from the package's behaviour, and why."""
+        switched_off = self._unchosen_gpu_options(device) if default else {}
+        return dict.fromkeys(switched_off, "switched off on a GPU, to stay in float32")
+
+    def seed_predictions(self, estimator: Any) -> None:  # noqa: B027
+        """Seed whatever one of the package's bare estimators draws outside its `random_state`."""
+
+    @staticmethod
+    def loader_patches(kept: KeptWeights) -> list[Patch]:
+        """What sends the package's reading of a checkpoint through `kept.load`."""
+        return []
+
+    @property
+    def estimator_class(self) -> Any:
+        return getattr(importlib.import_module(self.package), self.class_prefix + ROLES[self.task].capitalize())
+
+    def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
+        """The fewest constructor arguments that name these weights and this device."""
+        return {}
+
+    def construct(self, checkpoint: Path, device: str, options: Config) -> Any:
+        """The package's own estimator. `options` have been checked, and are all the constructor's."""
+        return self.estimator_class(**self.arguments(checkpoint, device) | copy.deepcopy(dict(options)))
+
+    def source(self, checkpoint: Path, device: str, options: Config) -> str:
+        """Python that defines `make(**options)`, which does what `construct` does without tfmcert."""
+        name, arguments = self.estimator_class.__name__, self.arguments(checkpoint, device) | dict(options)
+        imports = "import torch\n" * any(isinstance(value, torch.dtype) for value in arguments.values())
+        return (
+            f"{imports}from {self.package} import {name}\n\n\n"
+            f"def make(**options):\n    return {name}(**{literal(arguments)} | options)\n"
+        )
+
+    def option_names(self) -> list[str]:
+        return [*inspect.signature(self.estimator_class).parameters, *self.predict_option_names()]
+
+    def predict_option_names(self) -> list[str]:
+        """The options that the package takes when it predicts, and not in its constructor."""
+        return []
+
+    def check_options(self, options: Config) -> dict[str, Any]:
+        """Options as a grid holds them, turned into the values that the package takes."""
+        known, values = [name for name in self.option_names() if name not in self.reserved], _with_none(options)
+        for name, value in options.items():
+            if name in self.reserved:
+                raise InputError(f"the estimator option {name!r} is tfmcert's to set; choose the weights or the device")
+            if name not in known:
+                raise unknown(f"option of {self.estimator_class.__name__}", name, known)
+            if name in self.dtype_options and isinstance(value, str) and value not in ("auto", "autocast", "None"):
+                if value not in DTYPES:
+                    raise unknown(name, value, DTYPES)
+                values[name] = DTYPES[value]
+        return values
+
+    def split_options(self, options: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The constructor's options, and those of `predict`."""
+        later = self.predict_option_names()
+        return {k: v for k, v in options.items() if k not in later}, {k: v for k, v in options.items() if k in later}
+
+    @property
+    def member_options(self) -> dict[str, Any]:
+        kept = {name: value for name, value in self.checked_options.items() if name not in self.ensemble_only}
+        return kept | dict(self.member_settings)
+
+    def ensemble_options(self, device: str) -> dict[str, Any]:
+        return {**self.checked_options, **self._unchosen_gpu_options(device)}
+
+    def _unchosen_gpu_options(self, device: str) -> dict[str, Any]:
+        unchosen = {name: value for name, value in self.gpu_options.items() if name not in self.checked_options}
+        return {} if device == "cpu" else unchosen
 
 
 def _with_options(estimator: Any, options: Config) -> Any:
@@ -134,6 +257,31 @@ def _with_options(estimator: Any, options: Config) -> Any:
         raise InputError(f"{type(estimator).__name__} has no set_params, so it takes no estimator options")
     estimator.set_params(**options)
     return estimator
+
+
+def _with_none(value: Any) -> Any:
+    """TOML has no null, so the string "None" stands for it."""
+    if isinstance(value, Mapping):
+        return {key: _with_none(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_none(item) for item in value]
+    return None if isinstance(value, str) and value == "None" else value
+
+
+def merged(options: Config, more: Config) -> dict[str, Any]:
+    """`options` updated with `more`, nested tables key by key."""
+    result = dict(options)
+    for name, value in more.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
+        result[name] = merged(result[name], value) if both_tables else value
+    return result
+
+
+def literal(value: Any) -> str:
+    """Python source for an option's value. A torch dtype already prints as its own name."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {literal(item)}" for key, item in value.items()) + "}"
+    return f"float('{value}')" if isinstance(value, float) and repr(value).endswith(("inf", "nan")) else repr(value)
 
 
 @dataclass
@@ -160,5 +308,5 @@ def capture_call(module: torch.nn.Module) -> Iterator[Call]:
 
 
 def _usable_by_autograd(value: Any) -> Any:
-    # Packages predict in inference mode; a clone made outside it is an ordinary tensor.
+    # Packages predict in inference mode. A clone made outside it is an ordinary tensor.
     return value.clone() if isinstance(value, torch.Tensor) else value

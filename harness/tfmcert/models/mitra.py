@@ -1,6 +1,7 @@
 """Mitra's regressor, from AutoGluon. It scales labels from 0 to 1, and its readout is one linear output."""
 
 import importlib
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,9 @@ from tfmcert.contracts.contract import Variant
 from tfmcert.contracts.profile import Profile
 from tfmcert.errors import InputError
 from tfmcert.models import hub
-from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
-from tfmcert.models.built_in import BuiltInAdapter
+from tfmcert.models.adapter import Adapter, Architecture, Config, Replay, Size, capture_call
 
-HOME, REPOSITORY = "autogluon.tabular.models.mitra", "autogluon/mitra-regressor"
+HOME = "autogluon.tabular.models.mitra"
 RELEASED = dict(dim=512, n_layers=12, n_heads=4)
 SIZES: dict[Size, Config] = {
     "released": RELEASED,
@@ -59,7 +59,7 @@ class MitraArchitecture(Architecture):
         network.save_pretrained(str(path))
 
 
-class Mitra(BuiltInAdapter):
+class Mitra(Adapter):
     package = "autogluon.tabular"
     versions = ">=1.6"
     scaling = "min-max"
@@ -67,14 +67,8 @@ class Mitra(BuiltInAdapter):
     member_settings = MappingProxyType(
         dict(PLAIN, n_estimators=1, shuffle_features=False, use_random_transforms=False, verbose=False)
     )
-
-    def configured(self, task: Task, options: Config) -> Self:
-        if task != "regression":
-            raise InputError("the adapter of Mitra has no classifier; name yours as module:attribute")
-        return super().configured(task, options)
-
-    def make_architecture(self) -> Architecture:
-        return MitraArchitecture()
+    class_prefix = "Mitra"
+    architectures = MappingProxyType({"regression": MitraArchitecture()})
 
     @property
     def estimator_class(self) -> Any:
@@ -84,8 +78,12 @@ class Mitra(BuiltInAdapter):
         return super().source(checkpoint, device, options).replace(self.package, self.estimator_class.__module__, 1)
 
     def download(self) -> Path:
-        hub.fetch(REPOSITORY, "config.json")
-        return hub.fetch(REPOSITORY, "model.safetensors").parent
+        from huggingface_hub import hf_hub_download
+
+        repository = inspect.signature(self.estimator_class).parameters["hf_model"].default
+        with hub.downloading(self.package):
+            hub.cached_first(hf_hub_download, repository, "config.json")
+            return Path(hub.cached_first(hf_hub_download, repository, "model.safetensors")).parent
 
     def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
         return dict(hf_model=str(checkpoint), device=device)
@@ -101,9 +99,9 @@ class Mitra(BuiltInAdapter):
         return Member(self.construct(checkpoint, device, self.member_options))
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        return self.construct(checkpoint, device, {"verbose": False} | self.options)
+        return self.construct(checkpoint, device, {"verbose": False} | dict(self.checked_options))
 
-    def adjustments(self, checkpoint: Path, device: str, *, default: bool) -> dict[str, str]:
+    def departures(self, checkpoint: Path, device: str, *, default: bool) -> dict[str, str]:
         if default:
             return {}
         return {
@@ -111,12 +109,12 @@ class Mitra(BuiltInAdapter):
             "scaling": "fitted on the whole context, where the package takes a random four fifths",
         }
 
-    def network(self, estimator: Any) -> torch.nn.Module:
+    def network_of(self, estimator: Any) -> torch.nn.Module:
         network: torch.nn.Module = estimator.trainers[0].model
         return network
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
-        network = self.network(estimator.fit(X, y)).requires_grad_(False)
+        network = self.network_of(estimator.fit(X, y)).requires_grad_(False)
         with capture_call(network) as call:
             prediction = estimator.predict(X_query)
         features, captured, *rest = call.args

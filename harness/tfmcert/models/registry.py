@@ -32,6 +32,13 @@ BUILT_IN: dict[str, Adapter] = {
     "mitra": Mitra(),
 }
 PAPER_MODELS = tuple(BUILT_IN)[:5]
+REFUSED_RELEASES = {
+    "tabpfn": (
+        SpecifierSet(">=8.1.0.dev0", prereleases=True),
+        "tabpfn before 8.1 sends telemetry, so tfmcert does not run it",
+    )
+}
+"""For a distribution, the releases that may run at all, even behind a bare estimator, and why no other may."""
 
 
 def names() -> list[str]:

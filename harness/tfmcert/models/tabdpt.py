@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -14,8 +15,19 @@ from safetensors.torch import save_file
 
 from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
-from tfmcert.models.adapter import LEVELS, Architecture, Config, Forecast, Replay, Size, Task, capture_call
-from tfmcert.models.built_in import BuiltInAdapter
+from tfmcert.models.adapter import (
+    LEVELS,
+    ROLES,
+    Adapter,
+    Architecture,
+    Config,
+    Forecast,
+    Replay,
+    Size,
+    Task,
+    capture_call,
+)
+from tfmcert.models.calls import KeptWeights, Patch, package_call, replaced, seeded, stamp
 
 # fmt: off
 RELEASED = dict(
@@ -68,7 +80,7 @@ class TabDPTArchitecture(Architecture):
         save_file(network.state_dict(), path, metadata={"cfg": json.dumps(config)})
 
 
-class TabDPT(BuiltInAdapter):
+class TabDPT(Adapter):
     """The ensemble, over orderings of the features and classes, is an argument of `predict`."""
 
     package = "tabdpt"
@@ -76,34 +88,35 @@ class TabDPT(BuiltInAdapter):
     label_dtype = np.float32
     scale_epsilon = 1e-6
     class_prefix = "TabDPT"
-    reserved = ("model_weight_path", "device", "X", "output_type")
+    reserved = ("model_weight_path", "device", "self", "X", "output_type")
     member_settings = MappingProxyType(dict(use_flash=False, compile=False, n_ensembles=1))
     ensemble_only = ("context_size", "batch_size")
+    gpu_options = MappingProxyType(dict(use_flash=False, compile=False))
 
     def __init__(self, version: str) -> None:
-        self.version = version
-        self.versions = f"=={version}.*"  # each minor release loads only its own checkpoints
-        super().__init__()
-
-    def make_architecture(self) -> Architecture:
-        return TabDPTArchitecture(self.version, self.task)
+        self.versions = f"=={version}.*"  # Each minor release loads only its own checkpoints.
+        self.has_distribution = version != "1.2"
+        self.architectures = {task: TabDPTArchitecture(version, task) for task in ROLES}
 
     def download(self) -> Path:
-        return hub.fetch("Layer6/TabDPT", f"tabdpt{self.version.replace('.', '_')}.safetensors")
+        from tabdpt import estimator
+
+        with hub.downloading(self.package), replaced(estimator, "hf_hub_download", hub.cached_first), package_call():
+            return Path(self.estimator_class(device="cpu").path)
 
     def predict_option_names(self) -> list[str]:
-        return self.parameters_of(self.estimator_class.predict)
+        return list(inspect.signature(self.estimator_class.predict).parameters)
 
     def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
         return dict(model_weight_path=str(checkpoint), device=device, verbose=False)
 
     def load(self, checkpoint: Path, device: str) -> Any:
         # Without a seed, a single member keeps the features in their own order.
-        building, predicting = self.split(self.member_options)
+        building, predicting = self.split_options(self.member_options)
         return self._predicting(self.construct(checkpoint, device, building), predicting)
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        building, predicting = self.split(self.options)
+        building, predicting = self.split_options(self.ensemble_options(device))
         return self._predicting(self.construct(checkpoint, device, building), {"seed": 0} | predicting)
 
     def _predicting(self, estimator: Any, options: Config) -> Any:
@@ -119,7 +132,24 @@ class TabDPT(BuiltInAdapter):
             if (method := getattr(estimator, name, None)) and "seed" in inspect.signature(method).parameters:
                 setattr(estimator, name, partial(_predict, method, {"seed": 0}))
 
-    def network(self, estimator: Any) -> torch.nn.Module:
+    @staticmethod
+    def loader_patches(kept: KeptWeights) -> list[Patch]:
+        from tabdpt import estimator
+
+        # The constructor maps the file, which costs little, and then builds the network from its tensors.
+        opened: list[Hashable] = []
+
+        def note_file(safe_open: Callable[..., Any], path: str, *arguments: Any, **keywords: Any) -> Any:
+            opened[:] = [stamp(path)]
+            return safe_open(path, *arguments, **keywords)
+
+        def build(load: Callable[..., Any], model_state: Any, *arguments: Any, **options: Any) -> Any:
+            network = partial(load, model_state, *arguments, **options)
+            return kept.load((opened.pop(), repr((arguments, options))), network) if opened else network()
+
+        return [(estimator, "safe_open", note_file), (getattr(estimator, "TabDPTModel", None), "load", build)]
+
+    def network_of(self, estimator: Any) -> torch.nn.Module:
         return estimator.model
 
     def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast | None:
@@ -174,8 +204,7 @@ class EnsembleClassifier:
 
 def _fit_seeded(fit: Any, X: NDArray[Any], y: NDArray[Any]) -> None:
     """A table wider than the network is reduced by a randomized PCA, which draws from torch's global generator."""
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    with seeded():
         fit(X, y)
 
 

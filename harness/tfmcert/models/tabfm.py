@@ -1,7 +1,9 @@
 """TabFM 1.0. The readout is the network's scalar regression output."""
 
+import inspect
 import json
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -13,10 +15,11 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
+from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.models import hub
-from tfmcert.models.adapter import Architecture, Config, Replay, Size, Task, capture_call
-from tfmcert.models.built_in import BuiltInAdapter, literal
+from tfmcert.models.adapter import ROLES, Adapter, Architecture, Config, Replay, Size, Task, capture_call, literal
+from tfmcert.models.calls import KeptWeights, Patch, lazy_copy, replaced, stamp
 
 # fmt: off
 RELEASED = dict(
@@ -33,7 +36,6 @@ SIZES: dict[Size, Config] = {
     ),
 }
 # fmt: on
-REPOSITORY = "google/tabfm-1.0.0-pytorch"
 COSTLY = 2e9
 """Parameters times members, above which one prediction for 256 rows takes a processor about a minute or more."""
 
@@ -61,7 +63,7 @@ class TabFMArchitecture(Architecture):
         (path / "config.json").write_text(json.dumps(self.sizes[size]) + "\n")
 
 
-class TabFM(BuiltInAdapter):
+class TabFM(Adapter):
     package = "tabfm"
     versions = ">=1.0.1"
     class_prefix = "TabFM"
@@ -69,14 +71,41 @@ class TabFM(BuiltInAdapter):
     dtype_options = ("dtype",)
     member_settings = MappingProxyType(dict(dtype=torch.float32, n_estimators=1))
     ensemble_only = ("max_num_rows", "enable_nnls")
-
-    def make_architecture(self) -> Architecture:
-        return TabFMArchitecture(self.task)
+    pinned_options = MappingProxyType(dict(dtype="float32"))
+    gated_members = 4
+    architectures = MappingProxyType({task: TabFMArchitecture(task) for task in ROLES})
 
     def download(self) -> Path:
-        weights = hub.fetch(REPOSITORY, f"{self.task}/model.safetensors", TabFMArchitecture.released_bytes)
-        hub.fetch(REPOSITORY, f"{self.task}/config.json")
-        return weights.parent
+        """The package's own `load`, stopped at the first point where the folder is known."""
+        from huggingface_hub import PyTorchModelHubMixin, try_to_load_from_cache
+        from tabfm import tabfm_v1_0_0_pytorch as loader
+
+        def unless_cached(fetch: Callable[..., Any], repository: str, **options: Any) -> Any:
+            config, weights = (
+                try_to_load_from_cache(
+                    repository, f"{options.get('subfolder')}/{name}", revision=options.get("revision")
+                )
+                for name in ("config.json", "model.safetensors")
+            )
+            if isinstance(config, str) and isinstance(weights, str):
+                raise _FoundError(Path(weights).parent)
+            require_room_for_weights(self.package, TabFMArchitecture.released_bytes)
+            return fetch(repository, **options)
+
+        def instead_of_reading(_: Any, model_id: str, **__: Any) -> None:
+            raise _FoundError(Path(model_id))
+
+        with (
+            hub.downloading(self.package),
+            replaced(loader.TabFM_HF, "from_pretrained", unless_cached),
+            replaced(PyTorchModelHubMixin, "_from_pretrained", instead_of_reading),
+        ):
+            try:
+                loader.load(self.task, use_cache=False)
+            except _FoundError as found:
+                if (found.args[0] / "model.safetensors").exists():
+                    return Path(found.args[0])
+            raise FileNotFoundError("what it fetched holds no model.safetensors")
 
     def option_names(self) -> list[str]:
         return [*super().option_names(), "dtype"]
@@ -88,14 +117,11 @@ class TabFM(BuiltInAdapter):
             raise InputError("a TabFM checkpoint is a folder; give the one that holds model.safetensors")
         settings = dict(options)
         loading = {"dtype": settings.pop("dtype")} if "dtype" in settings else {}
-        # Estimators share a network, as they do by default. The package's own cache would never let go of it.
-        key = checkpoint, device, *loading.values()
-        if key not in self.networks:
-            network = tabfm_v1_0_0_pytorch.load(self.task, str(checkpoint), device=device, use_cache=False, **loading)
-            if network.is_classifier != (self.task == "classification"):
-                raise InputError(f"it does not hold a {self.role}")
-            self.networks[key] = network
-        return self.estimator_class(self.networks[key], **settings)
+        # The package's own cache would never let go of the network.
+        network = tabfm_v1_0_0_pytorch.load(self.task, str(checkpoint), device=device, use_cache=False, **loading)
+        if network.is_classifier != (self.task == "classification"):
+            raise InputError(f"it does not hold a {ROLES[self.task]}")
+        return self.estimator_class(network, **settings)
 
     def source(self, checkpoint: Path, device: str, options: Config) -> str:
         name, where = self.estimator_class.__name__, f"{self.task!r}, {str(checkpoint)!r}, device={device!r}"
@@ -112,7 +138,7 @@ class TabFM(BuiltInAdapter):
         return _taking_arrays(self.construct(checkpoint, device, {"norm_methods": "none", **self.member_options}))
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        estimator = self.construct(checkpoint, device, self.options)
+        estimator = self.construct(checkpoint, device, self.checked_options)
         parameters = sum(parameter.numel() for parameter in estimator.model.parameters())
         if device == "cpu" and parameters * estimator.n_estimators > COSTLY:
             warnings.warn(
@@ -124,7 +150,19 @@ class TabFM(BuiltInAdapter):
             )
         return _taking_arrays(estimator)
 
-    def network(self, estimator: Any) -> torch.nn.Module:
+    @staticmethod
+    def loader_patches(kept: KeptWeights) -> list[Patch]:
+        from tabfm import tabfm_v1_0_0_pytorch as loader
+
+        def load(real: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            given = inspect.signature(real).bind(*arguments, **keywords).arguments
+            key = stamp(given.get("checkpoint_path")), repr(given)
+            # Estimators share one network, as they do under the package's own cache.
+            return kept.load(key, partial(real, *arguments, **keywords), shared=True)
+
+        return [(loader, "load", load), (torch.nn.Parameter, "__deepcopy__", _copied_lazily)]
+
+    def network_of(self, estimator: Any) -> torch.nn.Module:
         return estimator.model
 
     def replay(self, estimator: Any, X: NDArray[Any], y: NDArray[Any], X_query: NDArray[Any]) -> Replay:
@@ -141,6 +179,15 @@ class TabFM(BuiltInAdapter):
             return output[0, n:, 0]
 
         return Replay(predict, padded_labels[0, :n], np.asarray(prediction))
+
+
+class _FoundError(Exception):
+    """Carries the folder of a checkpoint out of the package's loader."""
+
+
+def _copied_lazily(_: Any, parameter: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+    """The network is an argument of the estimator, so every clone would otherwise take its gigabytes again."""
+    return lazy_copy(parameter)
 
 
 def _taking_arrays(estimator: Any) -> Any:

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -14,8 +16,19 @@ from numpy.typing import NDArray
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
-from tfmcert.models.adapter import LEVELS, Architecture, Config, Forecast, Replay, Size, Task, capture_call
-from tfmcert.models.built_in import BuiltInAdapter, load_once
+from tfmcert.models.adapter import (
+    LEVELS,
+    ROLES,
+    Adapter,
+    Architecture,
+    Config,
+    Forecast,
+    Replay,
+    Size,
+    Task,
+    capture_call,
+)
+from tfmcert.models.calls import KeptWeights, Patch, stamp
 
 # fmt: off
 RELEASED = dict(
@@ -56,7 +69,7 @@ class TabICLArchitecture(Architecture):
         torch.save({"config": dict(self.sizes[size]), "state_dict": network.state_dict()}, path)
 
 
-class TabICL(BuiltInAdapter):
+class TabICL(Adapter):
     package = "tabicl"
     versions = ">=2.0"
     label_dtype = np.float32
@@ -64,12 +77,15 @@ class TabICL(BuiltInAdapter):
     reserved = ("model_path", "checkpoint_version", "allow_auto_download", "device")
     member_settings = MappingProxyType(dict(n_estimators=1, use_amp=False, use_fa3=False, offload_mode=False))
     ensemble_only = ("kv_cache",)
-
-    def make_architecture(self) -> Architecture:
-        return TabICLArchitecture(self.task)
+    gpu_options = MappingProxyType(dict(use_amp=False, use_fa3=False))
+    has_distribution = True
+    architectures = MappingProxyType({task: TabICLArchitecture(task) for task in ROLES})
 
     def download(self) -> Path:
-        return hub.fetch("jingang/TabICL", f"tabicl-{self.role}-v2-20260212.ckpt")
+        estimator = self.estimator_class()
+        with hub.downloading(self.package):
+            estimator._load_model()
+        return Path(estimator.model_path_)
 
     def arguments(self, checkpoint: Path, device: str) -> dict[str, Any]:
         return dict(model_path=str(checkpoint), allow_auto_download=False, device=device)
@@ -78,20 +94,27 @@ class TabICL(BuiltInAdapter):
         return self._loaded(self.construct(checkpoint, device, self.member_options))
 
     def load_default(self, checkpoint: Path, device: str) -> Any:
-        return self._loaded(self.construct(checkpoint, device, self.options))
+        return self._loaded(self.construct(checkpoint, device, self.ensemble_options(device)))
 
     def _loaded(self, estimator: Any) -> Any:
         # Left to `fit`, a bad checkpoint would look like a bad table. The copy keeps `estimator` unfitted.
         probe = copy.copy(estimator)
         probe._load_model()
         if (probe.model_.max_classes > 0) != (self.task == "classification"):
-            raise InputError(f"it does not hold a {self.role}")
+            raise InputError(f"it does not hold a {ROLES[self.task]}")
         return estimator
 
-    def keep_weights_loaded(self, estimator: Any) -> None:
-        load_once(estimator, "_load_model", "model_")
+    @staticmethod
+    def loader_patches(kept: KeptWeights) -> list[Patch]:
+        from tabicl import TabICLClassifier, TabICLRegressor
 
-    def network(self, estimator: Any) -> torch.nn.Module:
+        return [(kind, "_load_model", partial(_load_kept, kept)) for kind in (TabICLRegressor, TabICLClassifier)]
+
+    def device_of(self, estimator: Any) -> str:
+        (probe := copy.copy(estimator))._resolve_device()
+        return str(probe.device_)
+
+    def network_of(self, estimator: Any) -> torch.nn.Module:
         return estimator.model_
 
     def forecast(self, estimator: Any, X: Array, y: Array) -> Forecast:
@@ -122,3 +145,30 @@ class TabICL(BuiltInAdapter):
             return quantiles.mean(-1)  # the package sorts them first, which the mean does not see
 
         return Replay(predict, inputs["y_train"][0], prediction)
+
+
+_LOADING_OPTIONS = {"model_path", "checkpoint_version", "allow_auto_download"}
+"""The attributes that the package's loader has been seen to read. Another release's may add to them."""
+
+
+def _load_kept(kept: KeptWeights, load_model: Callable[[Any], None], estimator: Any) -> None:
+    """The loader runs on a stand-in, which notes what it reads and what it sets."""
+
+    def load() -> dict[str, Any]:
+        loaded: dict[str, Any] = {}
+
+        def read(self: Any, name: str) -> Any:
+            if name in vars(estimator) and name not in loaded:
+                _LOADING_OPTIONS.add(name)
+            return object.__getattribute__(self, name)
+
+        def write(self: Any, name: str, value: Any) -> None:
+            loaded[name] = vars(self)[name] = value
+
+        watched = type(type(estimator).__name__, (type(estimator),), {"__getattribute__": read, "__setattr__": write})
+        vars(stand_in := object.__new__(watched)).update(vars(estimator))
+        load_model(stand_in)
+        return loaded
+
+    options = tuple((name, repr(vars(estimator).get(name))) for name in sorted(_LOADING_OPTIONS))
+    vars(estimator).update(kept.load((type(estimator), stamp(estimator.model_path), options), load))

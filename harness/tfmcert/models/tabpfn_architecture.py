@@ -1,15 +1,13 @@
-"""The sizes and the checkpoint format of TabPFN's five generations."""
+"""TabPFN's five generations: their sizes, their checkpoint format, and the preprocessing that a checkpoint asks for."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
 from tfmcert.models.adapter import Architecture, Config, Size, Task
-
-# MERGED
-# The preprocessing that TabPFN's checkpoints ask for, and where its row fingerprint can be trusted.
 
 # fmt: off
 # A checkpoint carries its own presets from v2.6 on; the package supplies the earlier ones'. That of v2.6 is the
@@ -44,23 +42,7 @@ MINIATURE_PRESETS = dict(
     PREPROCESS_TRANSFORMS=[dict(name="none", categorical_name="numeric")],
     REGRESSION_Y_PREPROCESS_TRANSFORMS=(None,), FINGERPRINT_FEATURE=False, OUTLIER_REMOVAL_STD=4.0,
 )
-# fmt: on
 
-
-def hashes_rounding_errors(config: Any, members: int | str) -> bool:
-    """Whether another processor can redraw the column that holds a hash of each preprocessed row.
-
-    Untransformed values and NumPy's uniform quantiles come out bit for bit whatever the vector instructions.
-    An SVD, a fitted power or a transform in torch does not, and one changed bit makes a new hash.
-    """
-    exact = ("none",) if config.ENABLE_GPU_PREPROCESSING else ("none", "quantile_uni", "quantile_uni_coarse")
-    used = config.PREPROCESS_TRANSFORMS[:1] if members == 1 else config.PREPROCESS_TRANSFORMS
-    return config.FINGERPRINT_FEATURE and any(
-        preset.name not in exact or preset.global_transformer_name not in (None, "None") for preset in used
-    )
-
-
-# fmt: off
 _CELL_TOKENS = dict(
     emsize=192, nhead=3, features_per_group=3, num_thinking_rows=64,
     encoder_type="mlp", encoder_mlp_hidden_dim=1024,
@@ -91,6 +73,19 @@ MINIATURE_DECODER = dict(decoder_head_dim=16, decoder_num_heads=2)
 # fmt: on
 
 
+def hashes_rounding_errors(config: Any, members: int | str) -> bool:
+    """Whether another processor can redraw the column that holds a hash of each preprocessed row.
+
+    Untransformed values and NumPy's uniform quantiles come out bit for bit whatever the vector instructions.
+    An SVD, a fitted power or a transform in torch does not, and one changed bit makes a new hash.
+    """
+    exact = ("none",) if config.ENABLE_GPU_PREPROCESSING else ("none", "quantile_uni", "quantile_uni_coarse")
+    used = config.PREPROCESS_TRANSFORMS[:1] if members == 1 else config.PREPROCESS_TRANSFORMS
+    return config.FINGERPRINT_FEATURE and any(
+        preset.name not in exact or preset.global_transformer_name not in (None, "None") for preset in used
+    )
+
+
 def bucket_means(borders: torch.Tensor) -> torch.Tensor:
     """Midpoints, but for the two end buckets: half-normal tails whose median is the bucket's width."""
     mean_over_median = (2 / torch.pi) ** 0.5 / 0.6744897501960817
@@ -106,7 +101,9 @@ class TabPFNArchitecture(Architecture):
     def __init__(self, generation: str, task: Task = "regression") -> None:
         self.generation, self.task = generation, task
         self.module_name = "tabpfn_" + generation.replace(".", "_")
-        self.checkpoint_name = f"tabpfn-{generation}.ckpt"  # the package reads the generation from it
+        self.serves_both_tasks = generation == "v3.5"
+        # The package reads the generation from the name. The format is that of the released checkpoint.
+        self.checkpoint_name = f"tabpfn-{generation}.{'safetensors' if generation == 'v3.5' else 'ckpt'}"
         released = {"max_num_classes": 0, "num_buckets": 5000, **RELEASED[generation]}
         if task == "classification":
             released["max_num_classes"] = CLASSES[generation]
@@ -156,14 +153,31 @@ class TabPFNArchitecture(Architecture):
         }
         if self.generation in RELEASED_PRESETS:
             checkpoint["inference_config"] = self._presets(released=size != "miniature")
-        torch.save(checkpoint, path)
+        _write(checkpoint, path)
 
     def with_released_presets(self, checkpoint: Path, path: Path) -> None:
         """Write the network in `checkpoint` to `path`, with the released checkpoint's preprocessing."""
-        torch.save(torch.load(checkpoint, weights_only=True) | {"inference_config": self._presets(released=True)}, path)
+        from tabpfn.checkpoint import Checkpoint
+
+        _write(Checkpoint(checkpoint).load() | {"inference_config": self._presets(released=True)}, path)
 
     def _presets(self, *, released: bool) -> Config:
         presets = RELEASED_PRESETS[self.generation] if released else MINIATURE_PRESETS
-        if self.task == "regression":
+        if self.task == "regression" and not self.serves_both_tasks:
             return presets
         return {**presets, "MAX_NUMBER_OF_CLASSES": CLASSES[self.generation]}
+
+
+def _write(checkpoint: dict[str, Any], path: Path) -> None:
+    if path.suffix != ".safetensors":
+        torch.save(checkpoint, path)
+        return
+    from tabpfn.checkpoint import save_as_safetensors
+
+    save_as_safetensors(checkpoint, path)
+    # The library writes the metadata in a random order, which would give equal weights different digests.
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.dumps(json.loads(file.read(length)), sort_keys=True, separators=(",", ":"))
+        file.seek(8)
+        file.write(header.encode().ljust(length))

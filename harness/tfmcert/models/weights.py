@@ -15,6 +15,7 @@ from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import InputError
 from tfmcert.models import hub
 from tfmcert.models.adapter import Architecture, Size, Task
+from tfmcert.models.calls import files_of
 from tfmcert.models.random_copy import random_copy
 from tfmcert.models.registry import BUILT_IN, adapter_for
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture
@@ -60,7 +61,7 @@ class Checkpoint:
     @cached_property
     def sha256(self) -> str:
         digest = hashlib.sha256()
-        for file in _files(self.path):
+        for file in files_of(self.path):
             with file.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: digest)
         return digest.hexdigest()
@@ -68,31 +69,31 @@ class Checkpoint:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor in the checkpoint, by its name there."""
         if self.path.is_dir() or self.path.suffix == ".safetensors":
-            files = [file for file in _files(self.path) if file.suffix == ".safetensors"]
+            files = [file for file in files_of(self.path) if file.suffix == ".safetensors"]
             return {name: tensor for file in files for name, tensor in load_file(file).items()}
         stored = torch.load(self.path, map_location="cpu", weights_only=True)
         state = stored.get("state_dict", stored) if isinstance(stored, dict) else {"tensor": stored}
         return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def resolve(model: str, weights: str | Path, task: Task = "regression") -> Checkpoint:
+def resolve(model: str, weights: str | Path, task: Task = "regression", device: str = "cpu") -> Checkpoint:
     """A `Path` always means a file; a string means one unless it is a keyword."""
     keyword, _, seed = weights.lower().partition(":") if isinstance(weights, str) else ("", "", "")
     if keyword in RANDOM_RECIPES:
         if seed and not (seed.isdecimal() and int(seed) < 2**32):
             raise InputError(f"the seed in {weights!r} must be a whole number below 2^32, as in {keyword}:3")
-        return _write_random_copy(model, task, RANDOM_RECIPES[keyword], int(seed or 0))
+        return _write_random_copy(model, task, RANDOM_RECIPES[keyword], int(seed or 0), device)
     if keyword in ("miniature", RELEASED_PRESETS) and not seed:
         return _miniature(model, task, released_presets=keyword == RELEASED_PRESETS)
     if keyword == "pretrained" and not seed:
         checkpoint = Checkpoint("pretrained", "pretrained", adapter_for(model).configured(task, {}).download())
-        require_room_for_weights(model, sum(file.stat().st_size for file in _files(checkpoint.path)))
     else:
         path = Path(os.path.expanduser(weights))  # noqa: PTH111, since pathlib raises for an unknown user
         if not str(weights) or not path.exists():  # given to a package, a missing path starts a download
             keywords = ", ".join([*KEYWORDS, *(f"{name}[:SEED]" for name in RANDOM_RECIPES)])
             raise InputError(f"no checkpoint at {str(weights)!r}; give an existing path or one of {keywords}")
         checkpoint = Checkpoint("file", f"file {path.absolute().name}", path.absolute())
+    _require_room(model, _size(checkpoint.path), device)
     _refuse_pickled_code(checkpoint.path)
     return checkpoint
 
@@ -109,7 +110,9 @@ def architecture_of(model: str, task: Task = "regression") -> Architecture:
 
 def miniature_path(model: str, task: Task = "regression") -> Path:
     """Where the model's miniature lies, if it has one."""
-    return MINIATURES / ("" if task == "regression" else "classifiers") / architecture_of(model, task).checkpoint_name
+    architecture = architecture_of(model, task)
+    folder = "" if task == "regression" or architecture.serves_both_tasks else "classifiers"
+    return MINIATURES / folder / architecture.checkpoint_name
 
 
 def has_miniature(model: str, task: Task = "regression") -> bool:
@@ -121,7 +124,7 @@ def has_miniature(model: str, task: Task = "regression") -> bool:
 
 def _miniature(model: str, task: Task, *, released_presets: bool) -> Checkpoint:
     if not has_miniature(model, task):
-        other = "untrained" if adapter_for(model).architecture else "PATH"
+        other = "untrained" if adapter_for(model).configured(task, {}).architecture else "PATH"
         having = ", ".join(name for name in BUILT_IN if has_miniature(name, task))
         raise InputError(f"{model} has no miniature; use --weights {other}, or one of {having}")
     architecture, shipped = architecture_of(model, task), miniature_path(model, task)
@@ -133,19 +136,27 @@ def _miniature(model: str, task: Task, *, released_presets: bool) -> Checkpoint:
     return Checkpoint("miniature", "trained miniature under the released presets", path, scratch)
 
 
-def _write_random_copy(model: str, task: Task, recipe: RandomRecipe, seed: int) -> Checkpoint:
+def _write_random_copy(model: str, task: Task, recipe: RandomRecipe, seed: int, device: str) -> Checkpoint:
     architecture = architecture_of(model, task)
     if recipe.size not in architecture.sizes:
         raise InputError(f"the adapter of {model} defines no {recipe.size} size")
-    require_room_for_weights(model, architecture.released_bytes if recipe.size == "released" else 0)
+    _require_room(model, architecture.released_bytes if recipe.size == "released" else 0, device)
     scratch = tempfile.TemporaryDirectory(prefix="tfmcert-")
     path = Path(scratch.name) / architecture.checkpoint_name
     architecture.save(random_copy(architecture, recipe.size, seed, unit_gains=recipe.unit_gains), recipe.size, path)
+    _require_room(model, _size(path), device)
     return Checkpoint("random", f"{recipe.description}, seed {seed}", path, scratch)
 
 
-def _files(path: Path) -> list[Path]:
-    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+def _require_room(model: str, size: int, device: str) -> None:
+    """Weights are read into the host's memory first, and then moved to the device."""
+    require_room_for_weights(model, size)
+    if device != "cpu":
+        require_room_for_weights(f"{model} on {device}", size, device)
+
+
+def _size(checkpoint: Path) -> int:
+    return sum(file.stat().st_size for file in files_of(checkpoint))
 
 
 def _refuse_pickled_code(path: Path) -> None:

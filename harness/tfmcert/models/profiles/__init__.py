@@ -21,11 +21,6 @@ DISTRIBUTIONS = {"sklearn": "scikit-learn", "autogluon": "autogluon.tabular"}
 KNOWN_FAILURES = Path(__file__).with_name("known.toml")
 
 
-def pinned_options(package: str) -> dict[str, str]:
-    """The options, as a grid holds them, that keep a package from computing in bfloat16 on a CPU."""
-    return {"tabpfn": {"inference_precision": "float32"}, "tabfm": {"dtype": "float32"}}.get(package, {})
-
-
 def profile_of(estimator: Any, task: Task, declared: Any = None) -> Profile:
     """That of the package from which it inherits, or what its interface shows, with what it and the caller declare."""
     if package := next((name for name in PACKAGES if name in packages_of(estimator)), None):

@@ -13,9 +13,8 @@ from tfmcert.contracts.search import searched
 from tfmcert.contracts.subject import Subject
 from tfmcert.contracts.suite import Report, Suite
 from tfmcert.errors import unknown
-from tfmcert.models.built_in import BuiltInAdapter
 from tfmcert.models.model import Model
-from tfmcert.models.profiles import applying, pinned_options, profile_of, shipped_failures
+from tfmcert.models.profiles import applying, profile_of, shipped_failures
 
 
 def check_contracts(
@@ -77,13 +76,13 @@ class Case:
 
 def suite_of(model: Model, known: KnownFailures = (), keeps_outputs: bool = False) -> Suite:
     """For a model with an adapter, which may declare a `tfmcert_profile` on its estimator's behalf."""
-    pinned = {name: value for name, value in pinned_options(model.adapter.package).items() if name not in model.options}
+    pinned = model.pinned_options
     make = partial(model.public_estimator, **pinned)
     estimator = make()
     profile = profile_of(estimator, model.task, getattr(model.adapter, "tfmcert_profile", None))
     steady = replace(profile.steady, call={**profile.steady.call, **model.predict_options})
     # Another's estimator may not survive being copied, so its adapter makes each one.
-    given = estimator if isinstance(model.adapter, BuiltInAdapter) else make
+    given = estimator if model.adapter.class_prefix else make
     source = model.public_source(**pinned)
     return suite_for(given, model.task, known, replace(profile, steady=steady), source, keeps_outputs)
 
