@@ -6,7 +6,8 @@ import pytest
 
 from tfmcert.gate.differences import differences
 from tfmcert.gate.drift import check_drift
-from tfmcert.gate.judging import check_thresholds, gate
+from tfmcert.gate.judging import gate
+from tfmcert.gate.requirements import check_thresholds
 from tfmcert.measure.catalogue import averaged
 from tfmcert.measure.checks import bound
 from tfmcert.measure.options import Drift, Thresholds

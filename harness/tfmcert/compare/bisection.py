@@ -14,10 +14,11 @@ from tfmcert.compare.measuring import Measured, Measurer
 from tfmcert.compare.programs import ProgramError
 from tfmcert.compare.repository import Commit, Repository, git
 from tfmcert.compare.sides import Revision
-from tfmcert.compare.steps import CONTRACT, PLAIN_KEY, Finding, Step, crash, step
+from tfmcert.compare.steps import CONTRACT, PLAIN_KEY, Step, crash, step
 from tfmcert.contracts.families.tables import PLAIN
 from tfmcert.errors import InputError, UnavailableError, unknown
 from tfmcert.gate.judging import gate
+from tfmcert.gate.outcome import Finding
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.checks import Check
 from tfmcert.measure.measurements.contracts import CONTRACTS, ONLY
@@ -191,7 +192,7 @@ def _sought(overall: Step, only: Sequence[str]) -> list[Finding]:
     if not overall.failures:
         raise InputError(f"nothing fails on {overall.new} against {overall.old}, so there is nothing to look for")
     if not overall.regressions:
-        cause = next(finding for finding in overall.failures if finding.check.key == "baseline")
+        cause = overall.undecided[-1]
         raise UnavailableError(f"the two ends cannot be compared in {cause.setting}: {cause.check.message}")
     keys = dict.fromkeys(finding.check.key for finding in overall.regressions)
     for pattern in only:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tfmcert.compare.costs import with_costs, with_ratios
+from tfmcert.compare.costs import with_costs
 from tfmcert.compare.jobs import Job
 from tfmcert.compare.measuring import Measured, Measurer
 from tfmcert.compare.sides import Checkpoint, Side
@@ -58,8 +58,7 @@ def compare(
     steps, old = [], None
     for new in (side for side in measured if not side.problem):
         if old:
-            found = step(old, new)
-            steps.append(replace(found, outcome=with_ratios(found.outcome, timed, ratios or {})))
+            steps.append(step(old, new, ratios=dict.fromkeys(timed, ratios or {})))
         if old is None or not all(map(crash, gate(new.run).settings)):
             old = new
     return Comparison(measured, steps)

@@ -1,15 +1,11 @@
 """Each side's prediction time and memory, measured in turns so that their ratios mean something."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tfmcert.compare.jobs import Job
 from tfmcert.compare.measuring import Measured, Measurer
 from tfmcert.compare.sides import Side
-from tfmcert.gate.judging import results_of
-from tfmcert.gate.outcome import GateOutcome, SettingOutcome
-from tfmcert.measure.catalogue import averaged, catalogue
-from tfmcert.measure.checks import Check, bound
 from tfmcert.measure.measurements.cost import COST
 from tfmcert.measure.options import Thresholds
 from tfmcert.measure.record import Record
@@ -60,20 +56,3 @@ def _least(records: list[Record | None]) -> Record | None:
         results.append(record.result)
     figures = {name: min(result.figures[name] or 0.0 for result in results) for name in results[0].figures}
     return record and record.model_copy(update={"result": results[0].model_copy(update={"figures": figures})})
-
-
-def with_ratios(outcome: GateOutcome, timed: Collection[str], limits: Mapping[str, float]) -> GateOutcome:
-    """`timed` names the settings that `with_costs` added. `limits` holds the highest ratio of new to old by figure."""
-    settings = (replace(s, checks=[*s.checks, *_ratios(s, limits)]) if s.name in timed else s for s in outcome.settings)
-    return GateOutcome(list(settings))
-
-
-def _ratios(setting: SettingOutcome, limits: Mapping[str, float]) -> Iterator[Check]:
-    if setting.failures:
-        return
-    old, new = (averaged(results_of(records)) for records in (setting.baseline, setting.records))
-    for name, limit in limits.items():
-        figure, before, after = catalogue().figure(name), old[name], new[name]
-        ratio = after / before if before and after else None
-        moved = f" (from {before:.3g} to {after:.3g} {figure.unit})"
-        yield bound(f"cost.{name}", f"the ratio of the {figure.label}", ratio, "at most", limit, moved)

@@ -1,26 +1,19 @@
-"""What changed from one side to the next. A failure of the gate counts unless the older side has it too."""
+"""One side of a comparison against the one before it. The gate decides; this only names its answer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from math import isfinite
 
 from tfmcert.compare.measuring import Measured
-from tfmcert.contracts.families.tables import PLAIN
-from tfmcert.gate.judging import gate, results_of
-from tfmcert.gate.outcome import GateOutcome, SettingOutcome
+from tfmcert.gate import contracts
+from tfmcert.gate.diff import Rules
+from tfmcert.gate.judging import gate
+from tfmcert.gate.outcome import Finding, GateOutcome, SettingOutcome
+from tfmcert.gate.requirements import check_records, results_of
 from tfmcert.measure.checks import Check
+from tfmcert.quality.result import Quality
 
-CONTRACT = "contracts."
-PLAIN_KEY = CONTRACT + PLAIN
-
-
-@dataclass(frozen=True)
-class Finding:
-    setting: str
-    check: Check
-
-    @property
-    def place(self) -> tuple[str, str]:
-        return self.setting, self.check.key
+CONTRACT, PLAIN_KEY = contracts.KEY, contracts.KEY + contracts.PLAIN
 
 
 @dataclass(frozen=True)
@@ -28,73 +21,74 @@ class Step:
     old: str
     new: str
     outcome: GateOutcome
-    """The gate's, with the shared failures passed."""
-    shared: list[Finding]
-    fixed: list[Finding]
+    retrained: bool = False
+    quality: Quality | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return self.outcome.exit_code
 
     @property
     def failures(self) -> list[Finding]:
-        return [Finding(setting.name, check) for setting in self.outcome.settings for check in setting.failures]
+        """The regressions, and what is undecided."""
+        return self.outcome.failures
 
     @property
     def regressions(self) -> list[Finding]:
-        """The other failures say that the two could not be compared."""
-        doubted = {finding.setting for finding in self.failures if finding.check.key == "baseline"}
-        return [finding for finding in self.failures if finding.setting not in doubted]
+        return [finding for finding in self.failures if not finding.check.undecided]
+
+    @property
+    def undecided(self) -> list[Finding]:
+        return [finding for finding in self.failures if finding.check.undecided]
+
+    @property
+    def shared(self) -> list[Finding]:
+        return self.outcome.changed("shared")
+
+    @property
+    def fixed(self) -> list[Finding]:
+        return self.outcome.changed("fixed")
+
+    @property
+    def moved(self) -> bool:
+        """Whether it fails for outputs that moved."""
+        return any(finding.check.change == "moved" for finding in self.regressions)
 
 
-def step(old: Measured, new: Measured) -> Step:
-    before, after = ({setting.name: setting for setting in gate(side.run).settings} for side in (old, new))
-    settings, shared, fixed = [], list[Finding](), list[Finding]()
-    for setting in gate(new.run, old.baselines).settings:
-        then, now = before.get(setting.name), after.get(setting.name)
-        if then and now:
-            setting = replace(setting, checks=_checks(setting, then, now, old.label))
-            if not (crash(then) or crash(now)):
-                had, has = _flaws(then), _flaws(now)
-                shared += [Finding(setting.name, has[key]) for key in has if key in had]
-                passed = {check.key for check in now.checks} - has.keys() - _contracts(now, "skipped").keys()
-                fixed += [Finding(setting.name, had[key]) for key in had if key in passed]
-        settings.append(setting)
-    return Step(old.label, new.label, GateOutcome(settings), shared, fixed)
+def step(
+    old: Measured,
+    new: Measured,
+    *,
+    retrained: bool = False,
+    quality: Quality | None = None,
+    ratios: Mapping[str, Mapping[str, float]] | None = None,
+) -> Step:
+    """If `retrained`, outputs may move and the quality decides. `ratios` limit timed figures, by setting and name."""
+    outcome = gate(new.run, old.baselines, Rules(inherits=True, retrained=retrained, ratios=ratios or {}))
+    if retrained and new.run:
+        paired = SettingOutcome(new.run[0].setting.model, "paired tasks", [_quality_check(quality)])
+        outcome = replace(outcome, settings=[*outcome.settings, paired])
+    return Step(old.label, new.label, outcome, retrained, quality)
+
+
+def _quality_check(quality: Quality | None) -> Check:
+    if quality is None:
+        return Check("quality", "quality", False, "the quality was not compared", undecided=True)
+    return Check(
+        "quality",
+        "quality",
+        quality.passed,
+        quality.reason,
+        quality.change if isfinite(quality.change) else None,
+        quality.margin,
+        tuple(quality.lines()[1:]),
+        undecided=quality.verdict == "undecided",
+        change="worse" if quality.verdict == "worse" else None,
+    )
 
 
 def crash(alone: SettingOutcome) -> Check | None:
     """The failure that leaves nothing to compare in a setting, if it has one."""
-    flaws = _flaws(alone)
-    readings = (each for result in results_of(alone.records) for each in result.readings.get("contracts", {}).values())
-    return flaws.get("complete") or (None if any("outputs" in each for each in readings) else flaws.get(PLAIN_KEY))
-
-
-def _checks(setting: SettingOutcome, then: SettingOutcome, now: SettingOutcome, old: str) -> list[Check]:
-    """`setting` was gated against the older side, and `then` and `now` each on its own."""
-    earlier, later = crash(then), crash(now)
-    if earlier or later:
-        lacking = [Check("baseline", "baseline", False, f"on {old}, {earlier.message}")] if earlier else []
-        return [later, *lacking] if later else lacking
-    had, has = _flaws(then), _flaws(now)
-    shared = {
-        key: replace(has[key], passed=True, message=f"on both sides, {has[key].message}") for key in had if key in has
-    }
-    against = [check for check in setting.checks if check not in now.checks]
-    passing = {check.key: check for check in (*now.checks, *against) if check.passed}
-    changed = {check.key: check for check in against if not check.passed}
-    # One failure for each key is enough, and a side's own says more than that it has changed.
-    return list((passing | shared | changed | {key: has[key] for key in has if key not in had}).values())
-
-
-def _flaws(alone: SettingOutcome) -> dict[str, Check]:
-    """A side's own failures, with the contracts that a list of known failures excuses."""
-    flaws, checks = {check.key: check for check in alone.failures}, {check.key: check for check in alone.checks}
-    for key, outcome in _contracts(alone, "known").items():
-        gap = "" if outcome["gap"] is None else f" by {outcome['gap']:.2g}"
-        message = f"{outcome['name']} is broken{gap}, as is known: {outcome['detail']}"
-        flaws[key] = replace(checks[key], passed=False, message=message)
-    return flaws
-
-
-def _contracts(alone: SettingOutcome, status: str) -> dict[str, Any]:
-    """Those that were judged to have this status, by their checks' keys."""
-    keys = {check.key for check in alone.checks}
-    outcomes = (each for result in results_of(alone.records) for each in result.details.get("contract_outcomes", ()))
-    return {key: each for each in outcomes if each["status"] == status and (key := CONTRACT + each["name"]) in keys}
+    if not alone.records or check_records(alone.records):
+        return alone.failures[0]
+    return contracts.crash(results_of(alone.records)[0])

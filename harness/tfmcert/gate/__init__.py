@@ -1,1 +1,1 @@
-"""What passes: thresholds, drift from a baseline, and what differs between the two."""
+"""What passes. `diff` decides it for one setting, and `judging` for a whole run."""

@@ -55,6 +55,13 @@ def differences(baseline: list[Record], current: list[Record]) -> Differences:
     )
 
 
+def same_arithmetic(baseline: list[Record], current: list[Record]) -> bool:
+    """Whether the records establish that the same code would have rounded alike on both sides."""
+    threads = {record.threads for record in (*baseline, *current)}
+    machine = {"platform", "processor", "dependencies"}
+    return machine <= set(differences(baseline, current).same) and len(threads) == 1 and None not in threads
+
+
 def _doubted(record: Record, inputs: Inputs) -> set[str]:
     doubts = {"weights": inputs.weights.kind == "none", "features": _features(inputs) is None}
     doubts["options"] = doubts["weights"] and not inputs.options.get("parameters")

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.catalogue import averaged, catalogue
-from tfmcert.measure.checks import Check, bound
+from tfmcert.measure.checks import Check, bound, with_evidence
 from tfmcert.measure.options import Drift
 from tfmcert.measure.record import Inputs, Result
 
@@ -40,9 +40,15 @@ def check_drift(drift: Drift, before: list[Result], after: list[Result], *, clas
         yield from _summary_drift(drift, before, after)
     else:
         for name in OPERATORS:
-            unit = " (relative)" if name != "predictions" else " in probability" if classes else " label deviations"
+            unit = " (relative)" if name != "predictions" else " in probability" if classes else " standard deviations"
             worst = float(np.max([_distance(name, old, new) for old, new in zip(before, after, strict=True)]))
-            yield bound(f"drift.{name}", f"the drift in {name}", worst, "at most", getattr(drift, name), unit)
+            check = bound(f"drift.{name}", f"the drift in {name}", worst, "at most", getattr(drift, name), unit)
+            numbers = _predictions([*before, *after]) if name == "predictions" else [worst]
+            yield with_evidence(check, numbers)
+
+
+def _predictions(results: list[Result]) -> list[float]:
+    return [x or 0.0 for result in results if result.fingerprint for row in result.fingerprint.predictions for x in row]
 
 
 def _distance(name: str, old: Result, new: Result) -> float:
@@ -88,7 +94,9 @@ def _summary_drift(drift: Drift, before: list[Result], after: list[Result]) -> I
         if figure in SIZES:
             change = None if first is None or second is None else abs(second - first)
             name = f"the change in {catalogue().figure(figure).label}"
-            yield bound(f"drift.{figure}", name, change, "at most", drift.share, moved)
+            check = bound(f"drift.{figure}", name, change, "at most", drift.share, moved)
         else:
             rise = second / first - 1 if first and second is not None else 0.0 if first == second == 0 else None
-            yield bound(f"drift.{figure}", f"the relative rise in {ERRORS[figure]}", rise, "at most", drift.nmse, moved)
+            name = f"the relative rise in {ERRORS[figure]}"
+            check = bound(f"drift.{figure}", name, rise, "at most", drift.nmse, moved)
+        yield with_evidence(check, [first or 0.0, second or 0.0], 1e-3)

@@ -1,13 +1,27 @@
-"""What the gate found, and how to say it."""
+"""What the gate found: by setting, and by cause."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tfmcert.errors import TfmcertError
 from tfmcert.gate.differences import Differences, differences
 from tfmcert.gate.drift import incomparable
 from tfmcert.gate.first_layer import UNALIGNED, Location, locate
-from tfmcert.measure.checks import Check
+from tfmcert.measure.checks import Change, Check
+from tfmcert.measure.options import Accepted
 from tfmcert.measure.record import Record
+
+
+@dataclass(frozen=True)
+class Finding:
+    setting: str
+    check: Check
+    others: tuple["Finding", ...] = ()
+    """Further checks with the same cause."""
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.setting, self.check.key
 
 
 @dataclass(frozen=True)
@@ -66,10 +80,30 @@ class SettingOutcome:
 @dataclass(frozen=True)
 class GateOutcome:
     settings: list[SettingOutcome]
+    unused: list[Accepted] = field(default_factory=list)
+    """The grid's accepted changes that did not happen here."""
+
+    @property
+    def checks(self) -> list[Finding]:
+        return [Finding(setting.name, check) for setting in self.settings for check in setting.checks]
+
+    @property
+    def failures(self) -> list[Finding]:
+        """Every check that did not pass, whether it failed or could not be judged."""
+        return [finding for finding in self.checks if not finding.check.passed]
+
+    def changed(self, *changes: Change) -> list[Finding]:
+        return [finding for finding in self.checks if finding.check.change in changes]
 
     @property
     def passed(self) -> bool:
-        return bool(self.settings) and not any(setting.failures for setting in self.settings)
+        return bool(self.settings) and not self.failures
+
+    @property
+    def exit_code(self) -> int:
+        if any(not finding.check.undecided for finding in self.failures):
+            return 1
+        return 0 if self.passed else TfmcertError.exit_code
 
     @property
     def first_layer(self) -> str | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, model_validator
 
-from tfmcert.measure.checks import Side
+from tfmcert.measure.checks import Direction
 from tfmcert.measure.vocabulary import MethodName, Option, T, Task
 
 MAX_CONTEXTS, MAX_QUERIES, MAX_ROWS = 1000, 256, 20_000
@@ -72,7 +72,7 @@ class Bounds:
     """Marks a threshold as a limit on one figure."""
 
     figure: str
-    side: Side
+    direction: Direction
 
 
 class Thresholds(Strict):
@@ -118,6 +118,20 @@ class Drift(Strict):
     """Relative, and only for a rise."""
     against: str | None = None
     """The baseline's model to compare with, when it has another name."""
+
+
+Signature = Annotated[str, Field(pattern=r"^[0-9a-f]{8}([A-Za-z0-9+/]{16})*$")]
+
+
+class Accepted(Strict):
+    """An `[[accept]]` table, as a failed comparison prints it. Each signature stands for one change."""
+
+    reason: str = ""
+    moved: Signature | None = None
+    refused: Signature | None = None
+    missing: Signature | None = None
+    failing: Signature | None = None
+    cost: Signature | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +187,7 @@ class Requirements(Options):
 
     thresholds: Thresholds = Thresholds()
     drift: Drift = Drift()
+    accept: Annotated[tuple[Accepted, ...], BeforeValidator(as_list)] = ()
 
     def __getitem__(self, option: Option[T]) -> T:
         return cast(T, (self.model_extra or {}).get(option.name, option.default))

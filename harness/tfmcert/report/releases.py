@@ -6,8 +6,8 @@ from typing import Any
 
 from tfmcert.compare.bisection import Bisection
 from tfmcert.compare.comparison import Comparison
-from tfmcert.compare.steps import Finding, Step
-from tfmcert.gate.outcome import SettingOutcome
+from tfmcert.compare.steps import Step
+from tfmcert.gate.outcome import Finding, SettingOutcome
 from tfmcert.report import gate
 from tfmcert.report.text import count, literal, table_lines
 

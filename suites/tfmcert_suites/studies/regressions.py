@@ -12,8 +12,9 @@ import torch.nn.functional as F
 import typer
 
 from tfmcert.gate.drift import OPERATORS
-from tfmcert.gate.judging import gate, results_of
+from tfmcert.gate.judging import gate
 from tfmcert.gate.outcome import GateOutcome
+from tfmcert.gate.requirements import results_of
 from tfmcert.measure.catalogue import averaged
 from tfmcert.measure.setting import Setting
 from tfmcert.models.weights import resolve

@@ -53,4 +53,4 @@ def gate(
         note(
             f"wrote {baseline}" if outcome.passed else f"{baseline} was left alone: a failing run cannot be a baseline"
         )
-    raise typer.Exit(0 if outcome.passed else o.FAILED)
+    raise typer.Exit(outcome.exit_code)

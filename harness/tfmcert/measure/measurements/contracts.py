@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from tfmcert.contracts.baseline import movement, reading, regression
+from tfmcert.contracts.baseline import reading
 from tfmcert.contracts.known import read_known
 from tfmcert.errors import InputError
 from tfmcert.measure.case import Case
@@ -87,24 +87,6 @@ def _judge(result: Result, setting: Choices) -> Iterator[Check]:
         yield Check(f"contracts.{name}", name, status != "broken", message, outcome["gap"], outcome["tolerance"], notes)
 
 
-def _compare(old: Result, new: Result, setting: Choices) -> Iterator[Check]:
-    from tfmcert.contracts.families.tables import PLAIN
-
-    before, after = old.readings["contracts"], new.readings["contracts"]
-    shared = [name for name in after if name in before]
-    # A digest is a root mean square, and the limit on drift is for the worst query.
-    least = float("inf") if setting.drift.summary_only else setting.drift.predictions / 10
-    found = {name: regression(after[name], before[name], least) for name in shared}
-    moved = [name for name in shared if found[name] and after[name]["status"] == before[name]["status"]]
-    for name in shared:
-        # What moves the plain table's answers moves nearly all, and one failure says so better than hundreds.
-        follows = PLAIN in moved and name in moved and name != PLAIN
-        others = f"; those of {len(moved) - 1} other contracts moved too" if name == PLAIN and name in moved else ""
-        message = f"{name}: {found[name] or 'it is no worse than in the baseline'}{others}"
-        value, limit = movement(after[name], before[name], least) or (None, None)
-        yield Check(f"contracts.{name}", name, follows or not found[name], message, value, limit)
-
-
 def _panels(results: list[Result]) -> Iterator[Sheet]:
     outcomes = results[0].details.get("contract_outcomes", [])
     rows = [
@@ -123,7 +105,6 @@ CONTRACTS = Measurement(
     readings=("contracts",),
     run=_check,
     judge=_judge,
-    compare=_compare,
     panels=_panels,
     conflict=lambda setting: (
         "the contracts have tables of their own; set contexts = 1" if setting.contexts > 1 else None

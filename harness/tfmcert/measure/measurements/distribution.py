@@ -17,7 +17,7 @@ from tfmcert.black_box.refitting import Refitter
 from tfmcert.errors import AssumptionError, TfmcertWarning, summary
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.case import Case
-from tfmcert.measure.checks import Check, bound
+from tfmcert.measure.checks import Check, bound, with_evidence
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values
 from tfmcert.measure.options import Choices
 from tfmcert.measure.record import Result
@@ -105,17 +105,21 @@ def _compare(old: Result, new: Result, setting: Choices) -> Iterator[Check]:
 
     if drift.summary_only:
         rise = change("crps") / (old.figures.get("crps") or np.nan)
-        yield bound("distribution.crps", "the relative rise in CRPS", rise, "at most", drift.nmse)
+        check = bound("distribution.crps", "the relative rise in CRPS", rise, "at most", drift.nmse)
+        yield with_evidence(check, [result.figures.get("crps") or 0.0 for result in (old, new)], 1e-3)
         return
     gap = float(np.abs(np.subtract(after["values"], before["values"])).max())
     quantiles = bound("distribution.quantiles", "the drift in quantiles", gap, "at most", drift.predictions, f" {UNIT}")
     if before["precision"] != after["precision"]:
         quantiles = replace(quantiles, notes=(f"the precision changed: {before['precision']} -> {after['precision']}",))
-    yield quantiles
+    yield with_evidence(quantiles, np.ravel([before["values"], after["values"]]))
     limit = NATS_PER_DEVIATION * drift.predictions
-    yield bound("distribution.log_score", "the drift in log score", abs(change("log_score")), "at most", limit, " nats")
+    moved = abs(change("log_score"))
+    yield with_evidence(
+        bound("distribution.log_score", "the drift in log score", moved, "at most", limit, " nats"), [moved]
+    )
     name = "the rise in the share of labels with no density"
-    yield bound("distribution.zero_density", name, change("zero_density"), "at most", 0)
+    yield replace(bound("distribution.zero_density", name, change("zero_density"), "at most", 0), change="moved")
 
 
 DISTRIBUTION = Measurement(
