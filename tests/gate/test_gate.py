@@ -81,7 +81,7 @@ def test_a_threshold_applies_to_the_mean(cli, run, name, figure, passes_below):
 def test_a_bad_result_never_passes_nor_becomes_a_baseline(cli, run, tmp_path, change, message):
     edit_result(run, change)
     result = cli("gate", run, "--update-baseline --baseline", tmp_path / "b.json")
-    assert result.code == 1
+    assert result.code == (3 if "undecided" in message else 1)
     assert any(part in result.out for part in message.split("|")), result.out
     assert not (tmp_path / "b.json").exists()
 
@@ -119,9 +119,9 @@ def test_nothing_missing_passes(cli, run, tmp_path):
     assert cli("gate", run, "--baseline", baseline).code == 0
     assert "in the baseline and not in this run" in cli("gate", run, "--baseline", FORMAT_1 / "run").out
     next(run.glob("records/tabdpt*")).unlink()
-    assert cli("gate", run).code == 1
+    assert cli("gate", run).code == 3
     edit(run / "run.json", lambda manifest: manifest["settings"].pop())
-    assert (cli("gate", run).code, cli("gate --json", run).json["passed"]) == (1, False)
+    assert (cli("gate", run).code, cli("gate --json", run).json["passed"]) == (3, False)
 
 
 def test_a_run_is_not_its_own_baseline(cli, run):

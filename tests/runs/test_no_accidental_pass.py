@@ -33,7 +33,7 @@ def test_a_refused_run_takes_back_the_last_ones_pass(cli, ridge, passing, extra,
     before = {path: path.read_bytes() for path in passing.glob("records/*")}
     assert cli("run", ridge(extra), "--out", passing, flags).code == 2
     gated = cli("gate", passing)
-    assert (gated.code, "was refused" in gated.out) == (1, True)
+    assert (gated.code, "was refused" in gated.out) == (3, True)
     assert {path: path.read_bytes() for path in passing.glob("records/*")} == before
     cli("run", ridge(), "--out", passing)
     assert cli("gate", passing).code == 0
@@ -52,14 +52,14 @@ def test_a_disk_that_fills_at_any_write(cli, ridge, passing, monkeypatch, writes
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    assert (cli("run", ridge(), "--out", passing).code, cli("gate", passing).code) == (3, 1)
+    assert (cli("run", ridge(), "--out", passing).code, cli("gate", passing).code) == (3, 3)
     assert len(list(passing.glob("records/*.json"))) == 2
     assert not list(passing.rglob("*.partial"))
 
 
 def test_a_run_that_is_terminated_while_it_writes(cli, ridge, passing, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
-    assert (cli("run", ridge(), "--out", passing).code, cli("gate", passing).code) == (130, 1)
+    assert (cli("run", ridge(), "--out", passing).code, cli("gate", passing).code) == (130, 3)
     assert not list(passing.rglob("*.partial"))
 
 

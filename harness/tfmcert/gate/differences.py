@@ -65,6 +65,7 @@ def same_arithmetic(baseline: list[Record], current: list[Record]) -> bool:
 def _doubted(record: Record, inputs: Inputs) -> set[str]:
     doubts = {"weights": inputs.weights.kind == "none", "features": _features(inputs) is None}
     doubts["options"] = doubts["weights"] and not inputs.options.get("parameters")
+    doubts["processor"] = inputs.kernels is None
     doubts["precision"] = not (record.result and record.result.precision)
     return {*inputs.unknown, *(aspect for aspect, doubted in doubts.items() if doubted)}
 
@@ -89,6 +90,7 @@ def _facts(record: Record, inputs: Inputs) -> Iterator[tuple[tuple[str, str], st
     yield ("features", "features"), features and features[:10]
     yield ("platform", "platform"), inputs.platform
     yield ("processor", "processor"), inputs.processor
+    yield ("processor", "kernels"), inputs.kernels
     if record.result and record.result.precision:
         yield ("precision", "precision"), record.result.precision
     yield from ((("adjustments", name), how) for name, how in inputs.adjustments.items())
