@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tfmcert.compare import inside, measuring
+from tfmcert.compare import inside
 from tfmcert.compare.environments import Overlay
 from tfmcert.compare.jobs import JOB, Job
+from tfmcert.compare.programs import Interpreter
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.provenance import code
 
@@ -139,21 +140,22 @@ def forked(monkeypatch):
     catalogue()
     monkeypatch.setattr(code._Walk, "require", lambda *_: None)
 
-    def enter(python, folder, cwd):
-        os.chdir(cwd)
+    def enter(interpreter, desk, folder):
+        os.chdir(interpreter.folder)
         torch.set_num_threads(1)  # A fork has none of its parent's threads.
         sys.dont_write_bytecode = True
-        own = Overlay(python.parents[1]).packages
+        own = Overlay(interpreter.python.parents[1]).packages
         inherited, sys.path[:] = sys.path[:], []
         site.addsitedir(str(own))
         sys.path[:] = [sysconfig.get_path("stdlib"), *sys.path, *inherited]
-        inside.measure(folder)
+        code._FOLLOWED.clear()
+        inside.measure(desk, folder)
 
-    def follow(command, cwd, say, timeout):
-        jobs.append(Job.model_validate_json((command[-1] / JOB).read_text()))
-        process = multiprocessing.get_context("fork").Process(target=enter, args=(command[0], command[-1], cwd))
+    def run(interpreter, module, desk, folder, **_):
+        jobs.append(Job.model_validate_json((desk / JOB).read_text()))
+        process = multiprocessing.get_context("fork").Process(target=enter, args=(interpreter, desk, folder))
         process.start()
         process.join()
 
-    monkeypatch.setattr(measuring, "follow", follow)
+    monkeypatch.setattr(Interpreter, "run", run)
     return jobs

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tfmcert.compare import bisection, cache
+from tfmcert.compare import bisection
 
 ALONE, REORDERED = "contracts.queries/alone/plain", "contracts.queries/reordered/plain"
 BUG = "p + 0.1 * (len(p) == 1)"
@@ -22,8 +22,6 @@ def test_the_first_bad_commit_is_found_past_crashes_and_an_interruption(cli, pro
     stopped = cli(*command)
     assert stopped.code == 130
     assert "the same command resumes" in stopped.err
-    records = {path: path.read_bytes() for path in (cache.root() / "runs").glob("*/run/records/*")}
-    measured = {path: text for path, text in records.items() if b'"error": null' in text}
 
     monkeypatch.setattr(bisection, "_judged", judge)
     done = cli(*command, "--json")
@@ -32,8 +30,6 @@ def test_the_first_bad_commit_is_found_past_crashes_and_an_interruption(cli, pro
     skipped = {trial["commit"] for trial in done.json["tried"] if trial["mark"] == "skip"}
     assert skipped
     assert skipped == set(commits[2:4]) & {trial["commit"] for trial in done.json["tried"]}
-    assert len(measured) >= 2
-    assert all(path.read_bytes() == text for path, text in measured.items())
     assert not any(line.lstrip().startswith("::") for line in done.err.splitlines())
     assert project.state() == before
 

@@ -2,6 +2,9 @@
 
 import os
 import re
+import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +15,11 @@ import torch
 
 from tfmcert.compare import cache
 from tfmcert.compare.comparison import compare
+from tfmcert.compare.environments import Overlay
 from tfmcert.compare.inside import settings_of
 from tfmcert.compare.jobs import Job
 from tfmcert.compare.measuring import Measured, Measurer
-from tfmcert.compare.programs import follow
+from tfmcert.compare.programs import Interpreter
 from tfmcert.compare.sides import Checkpoint, parse_side
 from tfmcert.compare.steps import crash
 from tfmcert.errors import UnavailableError
@@ -111,7 +115,7 @@ def test_a_broken_release_passes_against_itself_and_is_measured_twice(cli, publi
     done = cli("compare toy:Toy toy==1.0 toy==1.0 --grid", grid)
     assert done.code == 0
     assert "fails on both sides: queries/alone/plain" in done.out
-    assert len(list((cache.root() / "runs").glob("*/run"))) == 2
+    assert len(list((cache.root() / "runs").glob("*/run.json"))) == 2
 
 
 def test_an_adapter_may_be_known_only_inside_its_releases(cli, publish, forked, grid, tmp_path):
@@ -137,19 +141,37 @@ def test_checkpoints_are_compared_on_the_installed_code(cli, project, forked, gr
     assert re.search(r"differs in weights: file a\.pt.* -> file b\.pt", done.out)
 
 
-def test_results_are_reused_until_a_file_that_the_model_read_changes(project, toy, grid, forked, tmp_path):
-    scale, calls = tmp_path / "scale.txt", tmp_path / "calls.txt"
-    scale.write_text("1")
-    project.write(toy(f"open({str(calls)!r}, 'a').close() or p * float(open({str(scale)!r}).read())"))
+def test_a_bare_estimator_is_measured_again_since_it_may_read_anything(cli, project, toy, grid, forked, monkeypatch):
+    scaled = "p * float(__import__('os').environ.get('SCALE', 1))"
+    sides = [Path(f"{project.folder}@{project.commit(toy(answer))}") for answer in ("p", scaled)]
+    assert cli("compare toy:Toy", *sides, "--grid", grid).code == 0
+    monkeypatch.setenv("SCALE", "9")
+    assert cli("compare toy:Toy", *sides, "--grid", grid).code == 1
 
-    def predicts(measure):
-        calls.unlink(missing_ok=True)
-        assert measure(parse_side(str(project.folder)), Job(model="toy:Toy", grid=grid)).run[0].records[0].result
-        return calls.exists()
 
-    assert [predicts(Measurer()), predicts(Measurer()), predicts(Measurer(fresh=True))] == [True, False, True]
-    scale.write_text("2.0")
-    assert predicts(Measurer())
+def test_results_with_a_whole_provenance_are_reused_until_they_are_damaged(grid, forked):
+    grid.write_text("models = 'tabdpt-v1.2'\ndatasets = 'diabetes'\nrows = 16\ncontexts = 1\nqueries = 1")
+
+    def record(measure):
+        (part,) = measure(Checkpoint("", "miniature"), Job(model="tabdpt-v1.2", grid=grid, counts=False)).run
+        (file,) = cache.root().glob("runs/*/records/*.json")
+        return part.records[0].result.figures, file, file.stat().st_mtime_ns
+
+    figures, file, written = record(Measurer())
+    assert record(Measurer()) == (figures, file, written)
+    file.write_text(file.read_text().replace('"nmse": ', '"nmse": 1'))
+    assert record(Measurer())[0] == figures
+
+
+def test_a_cache_whose_files_are_all_cut_short_heals(cli, publish, project, toy, grid, forked):
+    publish("toy", "1.0", toy())
+    project.commit(toy())
+    command = "compare toy:Toy toy==1.0", project.folder, "--grid", grid
+    assert cli(*command).code == 0
+    for file in cache.root().glob("*/*/**/*"):
+        if file.is_file() and not file.is_symlink():
+            os.truncate(file, file.stat().st_size // 2)
+    assert cli(*command).code == 0
 
 
 def test_a_side_that_cannot_be_installed_never_passes(cli, project, toy, grid, forked):
@@ -167,7 +189,9 @@ def test_sides_that_both_crash_do_not_pass(cli, project, toy, grid, forked):
 
 
 def test_code_from_outside_the_side_is_noticed(project, another_project, toy, grid, forked, monkeypatch):
-    lacking = project.commit({"toy.py": toy()["toy.py"]})
+    lazily = toy()["toy.py"].replace("from toy_parts import answer", "")
+    lazily = lazily.replace("        return answer", "        from toy_parts import answer\n        return answer")
+    lacking = project.commit({"toy.py": lazily})
     project.commit(toy())
     another_project.write({"unrelated.py": ""})
     monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)  # As an editable install would.
@@ -194,12 +218,46 @@ def test_bad_input_is_refused_before_anything_is_installed(cli, arguments, cause
     assert not (cache.root() / "wheels").exists()
 
 
-def test_a_side_that_hangs_is_stopped_with_its_children(tmp_path):
-    said = []
-    with pytest.raises(UnavailableError, match="took over 1 seconds"):
-        follow(["sh", "-c", "sleep 600 & echo $!; wait"], tmp_path, said.append, timeout=1)
+def wait_until_gone(pid):
     deadline = time.monotonic() + 30
     with suppress(psutil.NoSuchProcess):  # An orphan is gone, or waits to be collected.
-        while psutil.Process(int(said[0])).status() != psutil.STATUS_ZOMBIE:
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline
             time.sleep(0.05)
+
+
+STUBBORN = """
+import signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, file=sys.stderr)
+subprocess.run("sleep 600 & echo $! >&2", shell=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def stubborn(tmp_path):
+    """A Python whose module `stubborn` hangs, with a child in another session and an orphan. It prints their ids."""
+    (tmp_path / "stubborn.py").write_text(STUBBORN)
+    return Interpreter(Overlay.create(tmp_path / "overlay", [tmp_path]).python, tmp_path)
+
+
+def test_a_side_that_hangs_is_stopped_with_its_children(stubborn):
+    said = []
+    with pytest.raises(UnavailableError, match="took over 3 seconds"):
+        stubborn.run("stubborn", say=said.append, timeout=3)
+    assert len(said) == 2
+    for pid in said:
+        wait_until_gone(int(pid))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_no_child_outlives_a_parent_that_is_killed(stubborn, ending):
+    program = "import sys; from tfmcert.compare.programs import Interpreter as I; "
+    program += "I(*sys.argv[1:]).run('stubborn', say=print, timeout=None)"
+    command = [sys.executable, "-u", "-c", program, stubborn.python, stubborn.folder]
+    with psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(stubborn.folder)}) as parent:
+        family = [int(parent.stdout.readline()) for _ in range(2)] + [child.pid for child in parent.children()]
+        parent.send_signal(ending)
+    for pid in family:
+        wait_until_gone(pid)

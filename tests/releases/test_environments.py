@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from tfmcert.compare import cache
-from tfmcert.compare.environments import environment_for
+from tfmcert.compare.environments import environment_for, requirements_differ
 from tfmcert.compare.programs import call
 from tfmcert.compare.sides import parse_side
 from tfmcert.errors import UnavailableError
@@ -98,3 +98,21 @@ def test_work_that_was_interrupted_is_done_again_from_nothing():
     folder = cache.made_once("things", 1, lambda folder: (folder / "whole").touch())
     assert cache.made_once("things", 1, interrupted) == folder
     assert [path.name for path in folder.iterdir()] == ["whole"]
+
+
+def test_a_dependency_by_url_is_installed_though_the_user_has_its_version(publish, tmp_path, monkeypatch):
+    zipfile.ZipFile(publish("layers", "1.0", {"layers.py": "CODE = 'users'"})).extractall(tmp_path / "users")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "users"))
+    monkeypatch.syspath_prepend(tmp_path / "users")
+    linked = publish("layers", "1.0", {"layers.py": "CODE = 'linked'"})
+    publish("toy", "1.0", requires=[f"layers @ {linked.as_uri()}"])
+    assert printed(install("toy==1.0"), "import layers; print(layers.CODE)") == "linked"
+
+
+def test_commits_get_their_own_requirements_where_those_differ(publish, project):
+    publish("layers", "1.0")
+    texts = "layers==1.0", "# Pinned.\nlayers==1.0  # For now.", "layers==2.0"
+    sides = [parse_side(f"{project.folder}@{project.commit({'requirements.txt': text})}") for text in texts]
+    assert [requirements_differ(sides[:2]), requirements_differ(sides[1:])] == [False, True]
+    assert environment_for(sides[1]).added == {}
+    assert environment_for(sides[1], own_requirements=True).added == {"layers": "1.0"}

@@ -1,10 +1,12 @@
 """What a side names, and the copy that is made of a user's code."""
 
+import shutil
+
 import pytest
 
 from tfmcert.compare import snapshots
 from tfmcert.compare.sides import Checkout, Checkpoint, Release, Revision, parse_side
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, UnavailableError
 
 
 def files_of(side):
@@ -101,3 +103,63 @@ def test_too_much_that_git_does_not_ignore_is_refused(project):
         sparse.truncate(snapshots.MAX_BYTES + 1)
     with pytest.raises(InputError, match="neither committed nor ignored"):
         files_of(project.folder)
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_status_hides_is_copied(project, flag):
+    project.commit({"a.py": "1"})
+    project.git("update-index", flag, "a.py")
+    project.write({"a.py": "2"})
+    assert project.git("status", "--porcelain") == ""
+    assert files_of(project.folder) == {"a.py": "2"}
+
+
+def test_nothing_is_written_through_a_link_that_replaced_a_folder(project, another_project):
+    project.commit({"layers/a.py": "1", "b.py": ""})
+    another_project.write({"a.py": "2"})
+    shutil.rmtree(project.folder / "layers")
+    (project.folder / "layers").symlink_to(another_project.folder)
+    assert (snapshots.snapshot(parse_side(str(project.folder))) / "layers").is_symlink()
+
+
+@pytest.mark.parametrize("omitted", ["blob:none", "tree:0"])
+def test_a_partial_clone_gives_the_whole_commit_or_an_error(project, another_project, omitted):
+    for version in "123":
+        project.commit({"a.py": version, "b.py": "same"})
+    project.git("config", "uploadpack.allowFilter", "true")
+    project.git("clone", "--quiet", f"--filter={omitted}", project.folder.as_uri(), another_project.folder)
+    before = another_project.state()
+    assert files_of(f"{another_project.folder}@HEAD~1") == {"a.py": "2", "b.py": "same"}
+    shutil.rmtree(project.folder)
+    with pytest.raises(UnavailableError):
+        files_of(f"{another_project.folder}@HEAD~2")
+    assert another_project.state() == before
+
+
+def gaps_of(side):
+    return " ".join(snapshots.gaps(snapshots.snapshot(parse_side(side))))
+
+
+def test_a_submodule_that_is_not_initialized_is_named_until_it_is(project, another_project):
+    another_project.commit({"layer.py": "1"})
+    project.commit({})
+    project.git("-c", "protocol.file.allow=always", "submodule", "--quiet", "add", another_project.folder, "layers")
+    project.commit({})
+    project.git("submodule", "--quiet", "deinit", "layers")
+    assert "the submodule layers is empty" in gaps_of(f"{project.folder}@HEAD")
+    project.git("submodule", "--quiet", "update", "--init")
+    assert not gaps_of(f"{project.folder}@HEAD")
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs Git LFS")
+def test_a_large_file_that_was_never_fetched_stops_nothing(project, another_project, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    project.git("lfs", "install", "--skip-repo")
+    project.commit({".gitattributes": "*.bin filter=lfs -text", "a.py": "1", "weights.bin": "large"})
+    with monkeypatch.context() as patch:
+        patch.setenv("GIT_LFS_SKIP_SMUDGE", "1")
+        project.git("clone", "--quiet", project.folder.as_uri(), another_project.folder)
+    side = f"{another_project.folder}@HEAD"
+    assert "weights.bin is only a Git LFS pointer" in gaps_of(side)
+    another_project.git("lfs", "fetch")
+    assert (files_of(side)["weights.bin"], gaps_of(side)) == ("large", "")

@@ -40,7 +40,6 @@ def first_bad(repository: Repository, good: Commit, bad: Commit, mark: Callable[
     with tempfile.TemporaryDirectory(prefix="tfmcert-bisect-") as scratch:
         clone = Path(scratch)
         repository.clone(bad, clone)
-        git(clone, "update-ref", "--no-deref", "HEAD", bad.hash)
         git(clone, "bisect", "start", "--no-checkout", bad.hash, good.hash, "--")
         skipped: set[str] = set()
         while not skipped.issuperset((suspects := _suspects(clone))[1:]):

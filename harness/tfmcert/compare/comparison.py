@@ -47,7 +47,10 @@ def compare(
     # A side that is given twice is measured twice, which shows whether its results repeat.
     repeats = [sides[:index].count(side) for index, side in enumerate(sides)]
     sides = [replace(s, label=f"{s.label} ({n + 1})") if n else s for s, n in zip(sides, repeats, strict=True)]
-    measured = [measure(side, job, repeat=repeat) for side, repeat in zip(sides, repeats, strict=True)]
+    measure, measured = measure.among(sides), list[Measured]()
+    for side, repeat in zip(sides, repeats, strict=True):
+        measured.append(measure(side, job, repeat=repeat))
+        job = job.after(measured[-1].run) if measured[-1].run else job
     if job.grid is None and any(isinstance(side, Checkpoint) for side in sides):
         measured = _in_common(measured)
     gated = {part.setting.name for side in measured for part in side.run}

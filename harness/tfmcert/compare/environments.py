@@ -1,6 +1,7 @@
-"""The environment in which one side runs."""
+"""The environment in which one side runs: its own code as a wheel, and what it needs that the user lacks."""
 
 import os
+import re
 import shutil
 import site
 import sys
@@ -10,6 +11,7 @@ import tomllib
 import venv
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -22,16 +24,19 @@ from packaging.utils import canonicalize_name
 
 from tfmcert.compare import cache
 from tfmcert.compare.programs import call
-from tfmcert.compare.sides import Checkpoint, Release, Side
-from tfmcert.compare.snapshots import snapshot
+from tfmcert.compare.sides import Checkout, Checkpoint, Release, Revision, Side
+from tfmcert.compare.snapshots import gaps, snapshot
 from tfmcert.errors import UnavailableError
 
-# MERGED
-# A virtual environment that lies over the user's own: it sees their packages, and pip writes only into it.
+WITHOUT_TELEMETRY = SpecifierSet(">=8.1.0.dev0", prereleases=True)
+TELEMETRY = "tabpfn before 8.1 sends telemetry, so tfmcert does not run it"
+REQUIREMENTS = "requirements.txt"
 
 
 @dataclass(frozen=True)
 class Overlay:
+    """A virtual environment over the user's own: it sees their packages, and pip writes only into it."""
+
     folder: Path
 
     @classmethod
@@ -65,8 +70,9 @@ class Overlay:
         path = os.pathsep.join([str(self._path("scripts")), *os.get_exec_path()])
         call(cmd, cwd, {"PATH": path, **(extra_environ or {})})
 
-    def install(self, *arguments: str | Path) -> None:
-        self.call([self.python, "-P", "-m", "pip", "install", "--no-user", "--disable-pip-version-check", *arguments])
+    def install(self, *arguments: str | Path, cwd: str | None = None) -> None:
+        options = "--no-user", "--disable-pip-version-check"
+        self.call([self.python, "-P", "-m", "pip", "install", *options, *arguments], cwd)
 
     def provide(self, requirements: Iterable[str], beside: Iterable[str] = ()) -> None:
         """Install what the user's environment does not already satisfy, without replacing those `beside` them."""
@@ -90,10 +96,6 @@ def _site_folders() -> list[Path]:
     """In the order in which this interpreter searches them."""
     folders = {*site.getsitepackages(), site.getusersitepackages()}
     return [Path(entry) for entry in dict.fromkeys(sys.path) if entry in folders]
-
-
-# MERGED
-# A side's own code as a wheel, fetched or built without its dependencies.
 
 
 def fetched(requirement: str) -> Path:
@@ -124,6 +126,9 @@ def parsed(requirement: str) -> Requirement | None:
 
 
 def _is_pinned(requirement: str) -> bool:
+    """To one version, or in a URL to one commit or digest."""
+    if re.search(r"://.*(@[0-9a-f]{40}\b|#sha256=)", requirement):
+        return True
     asked = parsed(requirement)
     return bool(asked and any(part.operator in ("==", "===") and "*" not in part.version for part in asked.specifier))
 
@@ -171,10 +176,6 @@ def distribution_in(wheel: Path) -> metadata.Distribution:
     return metadata.PathDistribution(next(folder for folder in folders if folder.name.endswith(".dist-info")))
 
 
-WITHOUT_TELEMETRY = SpecifierSet(">=8.1.0.dev0", prereleases=True)
-TELEMETRY = "tabpfn before 8.1 sends telemetry, so tfmcert does not run it"
-
-
 @dataclass(frozen=True)
 class Environment:
     overlay: Overlay
@@ -182,6 +183,10 @@ class Environment:
     """The side's own package, unless it is a plain folder or a checkpoint."""
     folders: Sequence[Path] = ()
     """The folders of its snapshot that are on the import path, with the top one last."""
+
+    @property
+    def gaps(self) -> list[str]:
+        return list(gaps(self.folders[-1])) if self.folders else []
 
     def holds(self, file: Path) -> bool:
         return any(file.is_relative_to(folder) for folder in (self.overlay.folder, *self.folders))
@@ -205,7 +210,24 @@ class Environment:
         return {found.name: found.version for found in metadata.distributions(path=[str(self.overlay.packages)])}
 
 
-def environment_for(side: Side) -> Environment:
+def requirements_differ(sides: Sequence[Side]) -> bool:
+    """Whether the folders and commits among `sides` ask for different packages in their requirement files."""
+    contents = set()
+    for side in sides:
+        if isinstance(side, Checkout | Revision):
+            with suppress(UnavailableError, OSError):  # Measuring that side will say why it cannot be had.
+                project = snapshot(side)
+                files = sorted([*project.glob("requirements*.txt"), *project.glob("requirements/*.txt")])
+                contents.add(tuple(line for file in files for line in _requirement_lines(file)))
+    return len(contents) > 1
+
+
+def _requirement_lines(file: Path) -> list[str]:
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").replace("\\\n", " ").splitlines()
+    return [text for line in lines if (text := re.sub(r"(^|\s)#.*", "", line).strip())]
+
+
+def environment_for(side: Side, *, own_requirements: bool = False) -> Environment:
     """Install the side unless it is in the cache. Raises UnavailableError if it cannot be installed."""
     if isinstance(side, Checkpoint):
         return _prepared(None, [])
@@ -216,21 +238,33 @@ def environment_for(side: Side) -> Environment:
     if not project.is_dir():
         raise UnavailableError(f"the commit has no folder {project.name}")
     folders = [folder for folder in (project / "src", project) if folder.is_dir()]
-    return _prepared(built(project) if is_packaged(project) else None, folders)
+    listed = project / REQUIREMENTS if own_requirements and (project / REQUIREMENTS).is_file() else None
+    return _prepared(built(project) if is_packaged(project) else None, folders, listed=listed)
 
 
-def _prepared(wheel: Path | None, folders: list[Path], extras: Iterable[str] = ()) -> Environment:
+def _prepared(
+    wheel: Path | None, folders: list[Path], extras: Iterable[str] = (), listed: Path | None = None
+) -> Environment:
     distribution = distribution_in(wheel) if wheel else None
     _refuse_telemetry({distribution.name: distribution.version} if distribution else {})
+    needed = _dependencies(distribution, extras) if distribution else []
+    # The user's copy of the side, or of a dependency that is given by a URL, may bear the same version and be other
+    # code. Pip would be content with it.
+    asked = [*needed, *(_requirement_lines(listed) if listed else ())]
+    linked = [fetched(line) for line in asked if "://" in line and not line.startswith("-")]
+    wheels = list(dict.fromkeys(filter(None, [wheel, *linked])))
 
     def install(folder: Path) -> None:
         overlay = Overlay.create(folder, folders)
-        if wheel and distribution:
-            # The user's copy may bear the same version and be other code, such as an editable checkout.
-            overlay.install("--no-deps", "--no-index", "--ignore-installed", wheel)
-            overlay.provide(_dependencies(distribution, extras), [f"{distribution.name}=={distribution.version}"])
+        if listed:
+            overlay.install("--requirement", listed, cwd=str(listed.parent))
+        if wheels:
+            overlay.install("--no-deps", "--no-index", "--ignore-installed", *wheels)
+            kept = list(map(distribution_in, wheels))
+            further = [line for other in kept[bool(wheel) :] for line in _dependencies(other, ())]
+            overlay.provide(needed + further, [f"{each.name}=={each.version}" for each in kept])
 
-    key = wheel, folders, sorted(extras), underlying()
+    key = wheels, folders, sorted(extras), listed, underlying()
     environment = Environment(Overlay(cache.made_once("environments", key, install)), distribution, folders)
     _refuse_telemetry(environment.added)
     if environment.provides("tabpfn") and "tabpfn" not in map(str.lower, environment.added):

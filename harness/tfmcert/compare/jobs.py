@@ -1,15 +1,15 @@
 """What a side's process is asked to measure, and what it says of itself afterwards."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from tfmcert.measure.setting import Setting
+from tfmcert.measure.record import Result
+from tfmcert.measure.setting import Setting, SettingRun
 
-JOB, WITNESS, RUN = "job.json", "witness.json", "run"
+JOB, RECEIPT = "job.json", "receipt.json"
 
 
 class Job(BaseModel):
@@ -21,33 +21,25 @@ class Job(BaseModel):
     weights: str | None = None
     grid: Path | None = None
     """None stands for the recipe."""
+    options: dict[str, Any] = {}
+    """The estimator's, on top of the grid's."""
     settings: list[dict[str, Any]] | None = None
     """Settings that a side has already read, to measure in place of the grid."""
+    earlier: dict[str, Result] = {}
+    """What the side before gave, by setting. This side runs the same cases."""
 
     @classmethod
     def of(cls, settings: Sequence[Setting]) -> "Job":
         return cls(model=settings[0].model, settings=[setting.model_dump(mode="json") for setting in settings])
 
+    def after(self, run: Sequence[SettingRun]) -> "Job":
+        """The job of the side that is compared with `run`."""
+        results = {part.setting.name: r.result for part in run for r in part.records[:1] if r and r.result}
+        return self.model_copy(update={"earlier": results})
 
-class Witness(BaseModel):
-    """It covers every process that has added to the side's records, since one that reuses them imports less."""
 
+class Receipt(BaseModel):
     modules: dict[str, str] = {}
-    """The file of each module that was imported."""
-    files: dict[str, tuple[int, int] | None] = {}
-    """The size and date of each file that was read. None if it was missing."""
+    """The file of each module that was imported, or that the model's code imports when it needs it."""
     error: str | None = None
     exit_code: int = 0
-
-    @classmethod
-    def read(cls, folder: Path) -> "Witness":
-        path = folder / WITNESS
-        return cls.model_validate(json.loads(path.read_bytes())) if path.exists() else cls()
-
-
-def stamp(file: str) -> tuple[int, int] | None:
-    try:
-        status = Path(file).stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns

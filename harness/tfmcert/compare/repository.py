@@ -1,12 +1,13 @@
 """A user's git repository, which is only ever read."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tfmcert.compare.programs import ProgramError, call
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, UnavailableError
 
 SUBMODULE_MODE = "160000"
 
@@ -69,25 +70,51 @@ class Repository:
         folder = self.top / self.prefix
         return [folder / name for name in _entries(git(folder, "ls-files", "-z"))]
 
-    def edited(self) -> list[Path]:
-        """The paths from the top that differ from HEAD: changed, deleted, or new and not ignored."""
-        options = "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"
-        return sorted({Path(entry[3:]) for entry in _entries(git(self.top, "status", *options))})
+    def files(self, *, tracked: bool) -> list[Path]:
+        """The paths from the top that git follows, or those that it neither follows nor ignores."""
+        which = ["--cached"] if tracked else ["--others", "--exclude-standard"]
+        return sorted(set(map(Path, _entries(git(self.top, "ls-files", "-z", *which)))))
+
+    def submodules(self) -> dict[Path, str]:
+        """The commit that each is pinned at."""
+        entries = (entry.partition("\t") for entry in _entries(git(self.top, "ls-files", "-z", "--stage")))
+        return {Path(name): about.split()[1] for about, _, name in entries if about.startswith(SUBMODULE_MODE)}
+
+    def fetched(self) -> list[str]:
+        """What a checkout draws on beside its commit: the submodules that are initialized, and Git LFS's objects."""
+        store = self.top / git(self.top, "rev-parse", "--git-common-dir")
+        inner = [
+            Repository(self.top / name, Path()) for name in self.submodules() if (self.top / name / ".git").exists()
+        ]
+        objects = sorted(path.name for path in store.glob("lfs/objects/*/*/*"))
+        return objects + [name for submodule in inner for name in (str(submodule.top), *submodule.fetched())]
 
     def clone(self, commit: Commit, destination: Path) -> None:
-        """A clone with no files checked out, which borrows this repository's objects."""
-        git(self.top, "clone", "--quiet", "--shared", "--no-checkout", "--template=", "--", self.top, destination)
+        """A clone at `commit` with no files checked out, which borrows this repository's objects.
+
+        It has the tags, so that a version that is made from them comes out right.
+        """
+        options = "--quiet", "--shared", "--no-checkout", "--template=", "--origin=lender"
+        git(self.top, "clone", *options, "--", self.top, destination)
+        # A partial clone has no files of its older commits. Ours fetches them from the same remote, and keeps them.
+        settings = dict(entry.partition("\n")[::2] for entry in _entries(git(self.top, "config", "--list", "-z")))
+        for key, value in settings.items():
+            if (remote := re.fullmatch(r"(remote\..+)\.promisor", key)) and value == "true":
+                git(destination, "config", f"{remote[1]}.url", settings[f"{remote[1]}.url"])
+                git(destination, "config", key, value)
         # A shallow repository lends nothing, and its clone has only what the branches reach.
         git(destination, "fetch", "--quiet", "--update-shallow", "--", self.top, commit.hash)
+        git(destination, "update-ref", "--no-deref", "HEAD", commit.hash)
 
     def check_out(self, commit: Commit, destination: Path) -> None:
-        """A clone at `commit`, so that a version made from tags comes out right. Submodules come from the user's."""
+        """Submodules and Git LFS's objects come from the user's repository, as far as it has them."""
         self.clone(commit, destination)
-        git(destination, "checkout", "--quiet", "--detach", commit.hash, "--")
-        for entry in _entries(git(destination, "ls-files", "-z", "--stage")):
-            description, _, name = entry.partition("\t")
-            mode, pinned, _ = description.split()
-            if mode == SUBMODULE_MODE and (self.top / name / ".git").exists():
+        git(destination, "-c", "lfs.skipDownloadErrors=true", "reset", "--quiet", "--hard")
+        # Git can fail to read a file, say so, and exit with 0.
+        if absent := _entries(git(destination, "ls-files", "-z", "--deleted")):
+            raise UnavailableError(f"git could not check out {absent[0]}; fetch the whole of {commit.short} first")
+        for name, pinned in Repository(destination, Path()).submodules().items():
+            if (self.top / name / ".git").exists():
                 submodule = Repository(self.top / name, Path())
                 submodule.check_out(submodule.commit(pinned), destination / name)
 

@@ -24,6 +24,7 @@ LARGE_FILE = 16 * 2**20
 """A data file over this size enters a digest by its size and date."""
 
 _FIRST_SEEN: dict[Path, str] = {}
+_FOLLOWED: dict[str, str] = {}
 
 
 @dataclass
@@ -69,6 +70,11 @@ def modules_of(*objects: object) -> list[str]:
     return list(dict.fromkeys(name for name in names if isinstance(name, str)))
 
 
+def followed_modules() -> dict[str, str]:
+    """The file of each module that `describe` has read. This process need not have imported it."""
+    return dict(_FOLLOWED)
+
+
 class _Walk:
     def __init__(self) -> None:
         self.code = Code()
@@ -79,6 +85,7 @@ class _Walk:
         if origin in self._read or origin.module in OWN:
             return
         self._read.add(origin)
+        _FOLLOWED[origin.module] = str(origin.file)
         files = _files(origin)
         sources, others = [f for f in files if f.suffix == ".py"], [f for f in files if f.suffix != ".py"]
         self.code.packages[f"{origin.module} source"] = _as_imported(origin.path, _digest(sources))

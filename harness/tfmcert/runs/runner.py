@@ -1,6 +1,6 @@
 """Run a grid's settings into a folder, resuming what is there."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -64,15 +64,11 @@ def run(
     memory: int | None = None,
     progress: Progress = silent,
     say: Callable[[str], None] = lambda _: None,
-    vouched: Collection[str] = (),
 ) -> Tally:
-    """Only this process writes, so workers need no access to `folder`.
-
-    `vouched` names inputs that records cannot establish, and that the caller knows to be unchanged.
-    """
+    """Only this process writes, so workers need no access to `folder`."""
     folder = folder.absolute()  # An estimator may change the working folder.
     with _exclusively(folder, say), chdir(Path.cwd()):
-        writer, tally = Writer(folder, settings, vouched), Tally()
+        writer, tally = Writer(folder, settings), Tally()
 
         @cache
         def warn(caveat: str) -> None:

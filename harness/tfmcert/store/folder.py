@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -65,8 +64,8 @@ def read_run(folder: Path) -> list[SettingRun]:
 class Writer:
     """One run's writing into a folder that it has locked."""
 
-    def __init__(self, folder: Path, settings: list[Setting], vouched: Collection[str] = ()) -> None:
-        self._folder, self._settings, self._vouched = folder, settings, set(vouched)
+    def __init__(self, folder: Path, settings: list[Setting]) -> None:
+        self._folder, self._settings = folder, settings
         self._finished: dict[str, str] = {}
         withdraw(folder)
         # Read first, so that a record of a newer format stops the run before anything is overwritten.
@@ -88,7 +87,7 @@ class Writer:
         except InputError:
             return None
         decided = record.result and record.result.verdict != "undecided"
-        return record.identity if decided and record.inputs and set(record.inputs.unknown) <= self._vouched else None
+        return record.identity if decided and record.inputs and not record.inputs.unknown else None
 
     def add(self, setting: Setting, index: int, record: Record | None) -> None:
         """None keeps the stored record."""
