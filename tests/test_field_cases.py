@@ -125,7 +125,7 @@ def test_nan_fails_the_gate_and_cannot_be_a_baseline(cli, run, tmp_path, monkeyp
 
     monkeypatch.setattr(adapter, "replay", spoilt)
     assert run("out")[0] == 3
-    assert cli("gate", tmp_path / "out", "--update-baseline --baseline", tmp_path / "baseline.json").code == 1
+    assert cli("gate", tmp_path / "out", "--update-baseline --baseline", tmp_path / "baseline.json").code == 3
     assert not (tmp_path / "baseline.json").exists()
 
 

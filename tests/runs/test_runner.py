@@ -87,7 +87,7 @@ def test_a_failing_setting_is_recorded_and_the_rest_go_on(cli, grid, tmp_path):
     result = cli("run", path, "--out", tmp_path / "out")
     assert (result.code, result.out.split(": ")[1]) == (2, "1 measured, 0 unchanged, 0 undecided, 3 failed\n")
     gated = cli("gate", tmp_path / "out")
-    assert gated.code == 1
+    assert gated.code == 3
     assert "no such file" in gated.out
     assert "has no miniature" in gated.out
 
@@ -113,7 +113,7 @@ def test_an_interrupted_rerun_does_not_vouch_for_stale_records(cli, grid, tmp_pa
     # Not a real SIGINT: a shell's background jobs ignore it.
     monkeypatch.setattr("tfmcert.runs.units.measure", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
     assert cli("run", grid(weights="untrained"), "--out", tmp_path / "out").code == 130
-    assert cli("gate", tmp_path / "out").code == 1
+    assert cli("gate", tmp_path / "out").code == 3
 
 
 def wait_for_a_record(folder, process):
