@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import tfmcert
-from tfmcert.black_box.refitting import Refitter, predict
+from tfmcert.black_box.refitting import Refitter
 from tfmcert.certification.validation import validate
 from tfmcert.errors import AssumptionError, UnavailableError
+from tfmcert.estimator import predict
 from tfmcert.models import registry
 from tfmcert.models.model import Model
 

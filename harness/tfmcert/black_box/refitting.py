@@ -1,18 +1,25 @@
 """A private copy of an estimator, as a function from labels to predictions."""
 
 import copy
-import inspect
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from tfmcert.black_box.designs import Labels
-from tfmcert.errors import AssumptionError, InputError, TfmcertError, summary
+from tfmcert.errors import AssumptionError, InputError, summary
+from tfmcert.estimator import (
+    is_classifier,
+    parameters,
+    predict,
+    private_copy,
+    repeatable_options,
+    scikit_learn_parameters,
+    seeded,
+    with_options,
+)
 from tfmcert.geometry.manifold import Array
 
 TIGHTER = 1e4
@@ -29,7 +36,8 @@ class Refitter:
         self.is_classifier = is_classifier(self.estimator)
         if self.is_classifier and not hasattr(self.estimator, "predict_proba"):
             raise InputError("a classifier needs predict_proba: a predicted class is a rounding of its scores")
-        self.fixed_parameters = _make_repeatable(self.estimator)
+        self.fixed_parameters = repeatable_options(parameters(self.estimator))
+        with_options(self.estimator, self.fixed_parameters)
         self.fits = 0
         self.ran_out = False
         """Whether the solver has stopped at its iteration limit, by its own report."""
@@ -62,7 +70,7 @@ class Refitter:
         self.fits += 1
         try:
             X, X_query = change(self._X, self._X_query) if change else (self._X, self._X_query)
-            with _seeded(), self._heeding_warnings():
+            with seeded(), self._heeding_warnings():
                 # Copies, because some estimators centre their arguments in place.
                 self.estimator.fit(copy.deepcopy(X), self.as_given(labels).copy())
                 predictions = predict(self.estimator, copy.deepcopy(X_query))
@@ -116,7 +124,7 @@ class Refitter:
     def predict(self, X: Any) -> Array:
         """The last fit's predictions for other rows."""
         try:
-            with _seeded():
+            with seeded():
                 predictions = predict(self.estimator, copy.deepcopy(X))
         except Exception as error:
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
@@ -129,65 +137,10 @@ def _finite(predictions: Array) -> Array:
     return predictions
 
 
-def predict(estimator: Any, X: Any) -> Array:
-    """Shape (rows, 1), or for a classifier (rows, classes) with the classes in sorted order."""
-    method = estimator.predict_proba if is_classifier(estimator) else estimator.predict
-    # TabDPT draws its ensemble's feature orderings afresh in every call, unless it is given a seed.
-    output = method(X, seed=0) if "seed" in inspect.signature(method).parameters else method(X)
-    if hasattr(output, "detach"):
-        output = output.detach().cpu().double()
-    predictions = np.array(output, dtype=np.float64).reshape(np.shape(X)[0], -1)
-    classes = getattr(estimator, "classes_", None) if is_classifier(estimator) else None
-    return predictions if classes is None else predictions[:, np.argsort(classes)]
-
-
-def is_classifier(estimator: Any) -> bool:
-    from sklearn.base import ClassifierMixin
-
-    return hasattr(estimator, "predict_proba") or isinstance(estimator, ClassifierMixin)
-
-
-def private_copy(estimator: Any) -> Any:
-    """A deep copy of an estimator, or what a factory makes."""
-    if isinstance(estimator, type) or (callable(estimator) and not hasattr(estimator, "fit")):
-        try:
-            with _seeded():
-                made = estimator()
-        except TfmcertError:
-            raise
-        except (Exception, SystemExit) as error:
-            name = getattr(getattr(estimator, "func", estimator), "__name__", type(estimator).__name__)
-            advice = "; a factory must take no arguments" * _needs_arguments(estimator)
-            raise InputError(f"{name}() failed ({summary(error)}){advice}") from error
-    else:
-        try:
-            made = copy.deepcopy(estimator)
-        except Exception as error:
-            raise InputError(
-                f"the estimator cannot be copied ({summary(error)}); pass a function that makes one"
-            ) from error
-    if not (hasattr(made, "fit") and (hasattr(made, "predict") or hasattr(made, "predict_proba"))):
-        raise InputError(f"an estimator needs fit and predict, and {type(made).__name__} lacks them")
-    return made
-
-
-def _needs_arguments(factory: Any) -> bool:
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except (TypeError, ValueError):
-        return False
-    return any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
-
-
-def _parameters(estimator: Any) -> dict[str, Any]:
-    try:
-        return dict(estimator.get_params())
-    except AttributeError:  # not a scikit-learn estimator, or one that does not store its arguments
-        return {}
-
-
 def _tolerances(estimator: Any) -> dict[str, float]:
-    named = {name: value for name, value in _parameters(estimator).items() if name.rpartition("__")[2] == "tol"}
+    named = {
+        name: value for name, value in scikit_learn_parameters(estimator).items() if name.rpartition("__")[2] == "tol"
+    }
     return {name: value for name, value in named.items() if isinstance(value, float) and value > 0}
 
 
@@ -196,34 +149,3 @@ def _used_all_iterations(estimator: Any) -> bool:
     last = estimator.steps[-1][1] if hasattr(estimator, "steps") else estimator
     used, limit = getattr(last, "n_iter_", None), getattr(last, "max_iter", None)
     return used is not None and limit is not None and bool(0 < limit <= np.max(used))
-
-
-def _make_repeatable(estimator: Any) -> dict[str, Any]:
-    """Seed what is unseeded and switch off warm starts, so that a fit depends on its labels alone."""
-    fixed: dict[str, Any] = {}
-    for name, value in _parameters(estimator).items():
-        if name.rpartition("__")[2] == "random_state" and not isinstance(value, int | np.integer):
-            fixed[name] = 0
-        elif name.rpartition("__")[2] == "warm_start" and value:
-            fixed[name] = False
-    if fixed:
-        estimator.set_params(**fixed)
-    return fixed
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Start the global generators of Python, NumPy and torch from seed 0, and then give the caller's state back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    # Only devices in use are forked, since reading another's state would start it.
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices):
-        random.seed(0)
-        np.random.seed(0)
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
-            generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from tfmcert.black_box.refitting import is_classifier, private_copy
 from tfmcert.errors import InputError
+from tfmcert.estimator import is_classifier, private_copy
 from tfmcert.grid.names import model_name, path_from
 from tfmcert.measure.declarations import Task
 from tfmcert.models import registry

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tfmcert.black_box.refitting import is_classifier, private_copy
 from tfmcert.derivatives.products import LabelFunction, predictions_at
 from tfmcert.errors import InputError, summary
+from tfmcert.estimator import is_classifier, private_copy
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, TASKS, SubjectKind, Task

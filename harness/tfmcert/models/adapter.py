@@ -20,11 +20,11 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import AssumptionError, InputError, UnavailableError, unknown
+from tfmcert.estimator import Task
 from tfmcert.geometry.manifold import Array, Scaling
 from tfmcert.models.calls import KeptWeights, Patch
 
 Size = Literal["released", "shallow", "miniature"]
-Task = Literal["regression", "classification"]
 Config = Mapping[str, Any]
 ROLES: dict[Task, str] = {"regression": "regressor", "classification": "classifier"}
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -266,15 +266,6 @@ def _with_none(value: Any) -> Any:
     if isinstance(value, list):
         return [_with_none(item) for item in value]
     return None if isinstance(value, str) and value == "None" else value
-
-
-def merged(options: Config, more: Config) -> dict[str, Any]:
-    """`options` updated with `more`, nested tables key by key."""
-    result = dict(options)
-    for name, value in more.items():
-        both_tables = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
-        result[name] = merged(result[name], value) if both_tables else value
-    return result
 
 
 def literal(value: Any) -> str:

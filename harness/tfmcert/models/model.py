@@ -21,9 +21,10 @@ from tfmcert.data.features import encode_features
 from tfmcert.derivatives.evaluation import plain_torch
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, TfmcertWarning, UnavailableError, summary, unknown
+from tfmcert.estimator import Task, merged
 from tfmcert.geometry.manifold import Array, Scaling, as_array, standardize
 from tfmcert.models import registry
-from tfmcert.models.adapter import Adapter, Config, Replay, Task, literal, merged
+from tfmcert.models.adapter import Adapter, Config, Replay, literal
 from tfmcert.models.calls import KeptWeights, package_call, usable_device
 from tfmcert.models.weights import resolve
 

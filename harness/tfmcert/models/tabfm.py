@@ -17,8 +17,9 @@ from safetensors.torch import save_file
 
 from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import InputError, TfmcertWarning
+from tfmcert.estimator import Task
 from tfmcert.models import hub
-from tfmcert.models.adapter import ROLES, Adapter, Architecture, Config, Replay, Size, Task, capture_call, literal
+from tfmcert.models.adapter import ROLES, Adapter, Architecture, Config, Replay, Size, capture_call, literal
 from tfmcert.models.calls import KeptWeights, Patch, lazy_copy, replaced, stamp
 
 # fmt: off

@@ -14,20 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import InputError
+from tfmcert.estimator import Task
 from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
-from tfmcert.models.adapter import (
-    LEVELS,
-    ROLES,
-    Adapter,
-    Architecture,
-    Config,
-    Forecast,
-    Replay,
-    Size,
-    Task,
-    capture_call,
-)
+from tfmcert.models.adapter import LEVELS, ROLES, Adapter, Architecture, Config, Forecast, Replay, Size, capture_call
 from tfmcert.models.calls import KeptWeights, Patch, stamp
 
 # fmt: off

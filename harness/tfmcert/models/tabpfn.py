@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.errors import InputError, UnavailableError, unknown
+from tfmcert.estimator import merged
 from tfmcert.geometry.manifold import Array
-from tfmcert.models.adapter import LEVELS, ROLES, Adapter, Config, Forecast, Replay, capture_call, merged
+from tfmcert.models.adapter import LEVELS, ROLES, Adapter, Config, Forecast, Replay, capture_call
 from tfmcert.models.calls import KeptWeights, Patch, stamp
 from tfmcert.models.hub import WITHOUT_DOWNLOAD, failed_download
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means, hashes_rounding_errors

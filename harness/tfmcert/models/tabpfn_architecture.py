@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import torch
 
-from tfmcert.models.adapter import Architecture, Config, Size, Task
+from tfmcert.estimator import Task
+from tfmcert.models.adapter import Architecture, Config, Size
 
 # fmt: off
 # A checkpoint carries its own presets from v2.6 on; the package supplies the earlier ones'. That of v2.6 is the

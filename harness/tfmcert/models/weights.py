@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from tfmcert.derivatives.memory import require_room_for_weights
 from tfmcert.errors import InputError
+from tfmcert.estimator import Task
 from tfmcert.models import hub
-from tfmcert.models.adapter import Architecture, Size, Task
+from tfmcert.models.adapter import Architecture, Size
 from tfmcert.models.calls import files_of
 from tfmcert.models.random_copy import random_copy
 from tfmcert.models.registry import BUILT_IN, adapter_for

@@ -9,7 +9,8 @@ import torch
 import typer
 
 from tfmcert.errors import unknown
-from tfmcert.models.adapter import Architecture, Task
+from tfmcert.estimator import Task
+from tfmcert.models.adapter import Architecture
 from tfmcert.models.weights import architecture_of
 from tfmcert.training.classifier_recipes import CLASSIFIER_RECIPES
 from tfmcert.training.loop import train
