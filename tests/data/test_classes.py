@@ -38,9 +38,8 @@ def test_names_reach_a_classifier_in_the_order_of_their_indices_and_leave_the_di
         (np.arange(400) % 30 / 7, "30 different values in 400 rows, so it is continuous"),
         (np.arange(400) // 2, "continuous"),
         ([f"id{row}" for row in range(60)], "or an id"),
-        (["a", None, "b"], "missing .* row 2"),
         ([1, np.inf, 2], "not finite"),
-        (["a"] * 3, "every row is of the class 'a'"),
+        (["a"] * 3, "every row is of one class"),
         ([[1], [2]], "several values in a cell"),
     ],
 )
@@ -64,7 +63,7 @@ def test_two_spellings_of_a_class_are_reported(other):
 def test_regression_points_to_classification():
     with pytest.raises(tfmcert.InputError, match="--task classification"):
         load_table("iris")
-    with pytest.warns(tfmcert.TfmcertWarning, match="only the values 0, 1, 2 .* --task classification"):
+    with pytest.warns(tfmcert.TfmcertWarning, match="only 3 values .* --task classification"):
         table([0, 1, 2] * 20, classes=False)
 
 

@@ -1,7 +1,8 @@
-"""Features as every package accepts them: one float matrix, NaN where a value is missing."""
+"""From a data frame of any make and dtypes to what every package accepts: one float matrix, with NaN for a gap."""
 
 import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import narwhals as nw
@@ -13,9 +14,8 @@ from scipy import sparse
 from tfmcert.errors import InputError, TfmcertWarning
 from tfmcert.geometry.manifold import Array
 
-# MERGED
-# Data frames of any make, and columns of any dtype, as plain pandas.
-
+MAX_FEATURES = 5000
+FEW_CATEGORIES = 10
 TIMES = ("date", "datetime", "datetime64", "timedelta", "timedelta64", "period")
 
 
@@ -48,17 +48,13 @@ def _plain(column: pd.Series) -> pd.Series:
     return column.dt.to_timestamp() if isinstance(column.dtype, pd.PeriodDtype) else column
 
 
-MAX_FEATURES = 5000
-FEW_CATEGORIES = 10
-
-
 def check_width(name: str, features: int) -> None:
     if features > MAX_FEATURES:
         raise InputError(f"{name} has {features:,} features, and the limit is {MAX_FEATURES:,}; select some")
 
 
 def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
-    """Text becomes its rank among the context's values, and dates become days.
+    """A string becomes its rank among the context's values, and dates become days.
 
     Only the context decides the encoding, so one query cannot change another's prediction.
     """
@@ -85,7 +81,7 @@ def encode_features(X: Any, X_query: Any) -> tuple[Array, Array]:
 
 
 def standardize_features(X: Array, X_query: Array) -> tuple[Array, Array]:
-    """By the context's means and deviations. A missing value becomes the mean."""
+    """By the context's means and standard deviations. A missing value becomes the mean."""
     centre, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
     context, queries = (np.nan_to_num((rows - centre) / np.where(scale > 0, scale, 1.0)) for rows in (X, X_query))
     return context, queries
@@ -106,7 +102,7 @@ def with_declared_categories(features: pd.DataFrame) -> pd.DataFrame:
     for index, (name, column) in enumerate(features.items()):
         if pd.api.types.infer_dtype(column) == "string":
             if pd.to_numeric(column, errors="coerce").count() < column.count():
-                _warn_if_meant_as_numbers(name, sorted(column.dropna().unique()))
+                _warn_if_meant_as_numbers(name, column.dropna().unique())
             declared.isetitem(index, column.astype("category"))
     return declared
 
@@ -132,14 +128,17 @@ def _encode(context: pd.Series, queries: pd.Series) -> Array:
     return encoded
 
 
-def _warn_if_meant_as_numbers(column: object, categories: list[str]) -> None:
-    """Numbers with units or currency codes, dates in mixed spellings, or a stray marker in a frame."""
-    numeric = [text for text in categories if re.match(r"\W*\d|\D{1,3}[ $]-?\d", text)]
-    if len(numeric) > max(FEW_CATEGORIES, len(categories) / 2):
-        example = next((text for text in categories if not re.fullmatch(r"[-+.\deE]*\d", text)), numeric[0])
+def look_like_numbers(categories: Collection[str]) -> bool:
+    """Numbers with units or currency codes, dates in mixed spellings, or numbers with a stray marker."""
+    numeric = sum(bool(re.match(r"\W*\d|\D{1,3}[ $]-?\d", category)) for category in categories)
+    return numeric > max(FEW_CATEGORIES, len(categories) / 2)
+
+
+def _warn_if_meant_as_numbers(column: object, categories: Collection[str]) -> None:
+    if look_like_numbers(categories):
         warnings.warn(
-            f"column {column!r} is read as categories because of values such as {example!r:.40}; "
-            "if it holds quantities, write them as plain numbers and dates as YYYY-MM-DD",
+            f"column {column!r} is read as categories, though most of its values look like numbers or dates; "
+            "if it holds quantities, write them as plain numbers without units, and dates as YYYY-MM-DD",
             TfmcertWarning,
             stacklevel=2,
         )

@@ -2,8 +2,10 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,46 +13,12 @@ import pandas as pd
 
 from tfmcert.data.files import read_file
 from tfmcert.data.synthetic import MULTI_INDEX, clusters, gaussian_process
-from tfmcert.data.table import Table, split_target
-from tfmcert.errors import InputError, UnavailableError, summary, unknown
+from tfmcert.data.table import RawTable, Table, Task, split_raw, split_target
+from tfmcert.errors import InputError, TfmcertWarning, UnavailableError, summary, unknown
 from tfmcert_controls.gaussian_process import NOISES
-
-# MERGED
-# Tables from OpenML, through its own client and cache.
 
 DEADLINE_SECONDS = 300.0
 UNKNOWN_DATASET = 111
-
-
-def fetch_openml(dataset_id: int, name: str) -> tuple[pd.DataFrame, str | None]:
-    """The table, without its row id and ignored columns, and the name of its default target."""
-    offline = f"set TFMCERT_DATA to a folder that holds {name.removeprefix('openml:')}.csv.gz"
-    try:
-        import openml
-    except ImportError as error:
-        raise UnavailableError(f"{name} comes from OpenML; pip install openml, or {offline}") from error
-
-    result: Future[tuple[pd.DataFrame, str | None]] = Future()
-
-    def fetch() -> None:
-        try:
-            dataset = openml.datasets.get_dataset(dataset_id, download_data=True)
-            result.set_result((dataset.get_data()[0], dataset.default_target_attribute))
-        except Exception as error:
-            result.set_exception(error)
-
-    # The client's requests have no timeout, so it runs in a thread that can be left behind.
-    threading.Thread(target=fetch, daemon=True).start()
-    try:
-        return result.result(DEADLINE_SECONDS)
-    except Exception as error:
-        if isinstance(error, openml.exceptions.OpenMLServerException) and error.code == UNKNOWN_DATASET:
-            raise InputError(f"OpenML has no dataset with id {dataset_id}") from error
-        raise UnavailableError(
-            f"could not fetch {name} from OpenML ({summary(error)}); check the network, or {offline}"
-        ) from error
-
-
 OPENML_IDS = {
     "kin8nm": 189,
     "pol": 201,
@@ -94,18 +62,29 @@ def load_table(source: str | Path, target: str | None = None, *, classes: bool =
 
     The folder that `TFMCERT_DATA` names is searched for `<name>.csv.gz` before OpenML is asked.
     """
-    name, frame, default_target = _find(source)
+    name, frame, default_target = _find(source, target)
     return split_target(name, frame, target or default_target, classes=classes)
 
 
-def _find(source: str | Path) -> tuple[str, pd.DataFrame, str | None]:
+def load_raw_table(
+    source: str | Path, target: str | None = None, task: Task | None = None, *, at_least: int = 20
+) -> RawTable:
+    """The same table with its names, strings, categories, flags, dates and gaps intact. Warnings become its notes."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TfmcertWarning)
+        name, frame, default_target = _find(source, target, at_least)
+        table = split_raw(name, frame, target or default_target, task, at_least)
+    return replace(table, notes=tuple(str(one.message) for one in caught if one.category is TfmcertWarning))
+
+
+def _find(source: str | Path, target: str | None, at_least: int = 0) -> tuple[str, pd.DataFrame, str | None]:
     name = canonical(source) if isinstance(source, str) else ""
     path = _expanded(source)
     # A name as common as `wine` may well be that of the user's own table, which then comes first.
     if name in EMBEDDED and not (name in CLASS_TABLES and (_is_file(path) or _local_copy(name))):
         return name, EMBEDDED[name](), None
     if name not in OPENML_IDS and _is_file(path):
-        return path.name, read_file(path), None
+        return path.name, read_file(path, target, at_least), None
     if name and (copy := _local_copy(name)):
         return name, read_file(copy), None
     if name in OPENML_IDS or name.startswith("openml:"):
@@ -149,3 +128,32 @@ def canonical(source: str) -> str:
 def is_named(source: str) -> bool:
     name = canonical(source)
     return name in EMBEDDED or name in OPENML_IDS or name.startswith("openml:")
+
+
+def fetch_openml(dataset_id: int, name: str) -> tuple[pd.DataFrame, str | None]:
+    """Through OpenML's own client and cache: the table without its row id and ignored columns, and its target."""
+    offline = f"set TFMCERT_DATA to a folder that holds {name.removeprefix('openml:')}.csv.gz"
+    try:
+        import openml
+    except ImportError as error:
+        raise UnavailableError(f"{name} comes from OpenML; pip install openml, or {offline}") from error
+
+    result: Future[tuple[pd.DataFrame, str | None]] = Future()
+
+    def fetch() -> None:
+        try:
+            dataset = openml.datasets.get_dataset(dataset_id, download_data=True)
+            result.set_result((dataset.get_data()[0], dataset.default_target_attribute))
+        except Exception as error:
+            result.set_exception(error)
+
+    # The client's requests have no timeout, so it runs in a thread that can be left behind.
+    threading.Thread(target=fetch, daemon=True).start()
+    try:
+        return result.result(DEADLINE_SECONDS)
+    except Exception as error:
+        if isinstance(error, openml.exceptions.OpenMLServerException) and error.code == UNKNOWN_DATASET:
+            raise InputError(f"OpenML has no dataset with id {dataset_id}") from error
+        raise UnavailableError(
+            f"could not fetch {name} from OpenML ({summary(error)}); check the network, or {offline}"
+        ) from error
