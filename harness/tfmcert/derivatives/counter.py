@@ -67,7 +67,7 @@ def count(work: Callable[[], object], *, dry: bool = False) -> Count:
         # The fused transformer layer is one operator. Its plain path does the same arithmetic, in sight.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(mock.patch.object(psutil, "virtual_memory", lambda: memory))
+        stack.enter_context(mock.patch.object(psutil, "virtual_memory", return_value=memory))
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(meter.enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(meter.leave, always_call=True))
         stack.enter_context(meter.following_threads())
