@@ -1,4 +1,4 @@
-"""Each side's prediction time and memory, measured in turns so that their ratios mean something."""
+"""The settings that a comparison adds to its grid for cost: counts always, and on request times, taken in turns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,13 +6,20 @@ from dataclasses import replace
 from tfmcert.compare.jobs import Job
 from tfmcert.compare.measuring import Measured, Measurer
 from tfmcert.compare.sides import Side
-from tfmcert.measure.measurements.cost import COST
+from tfmcert.measure.measurements.cost import COST, COUNTS
 from tfmcert.measure.options import Thresholds
 from tfmcert.measure.record import Record
 from tfmcert.measure.setting import Setting, SettingRun
+from tfmcert.measure.subjects import ADAPTED, IMPORTED
 
 ROUNDS = 3
-VARIANT = "cost"
+
+
+def with_counts(settings: Sequence[Setting]) -> list[Setting]:
+    """Adds the counts of each model and task that the grid does not count itself."""
+    counted = {(setting.model, setting.known_task) for setting in settings if COUNTS.name in setting.wanted}
+    rest = [s for s in settings if s.kind in (ADAPTED, IMPORTED) and (s.model, s.known_task) not in counted]
+    return [*settings, *_alone(COUNTS.name, rest)]
 
 
 def with_costs(sides: Sequence[Side], measured: Sequence[Measured], measure: Measurer) -> list[Measured]:
@@ -21,21 +28,23 @@ def with_costs(sides: Sequence[Side], measured: Sequence[Measured], measure: Mea
     rounds: dict[int, list[Measured]] = {index: [] for index in order}
     for _ in range(ROUNDS):
         for index in order:
-            job = Job.of(_timed([part.setting for part in measured[index].run]))
+            settings = [part.setting for part in measured[index].run]
+            job = Job.of(_alone(COST.name, settings, "weights", "data", "target", "rows"))
             rounds[index].append(replace(measure, fresh=True)(sides[index], job))
         order.reverse()  # A machine that warms up, or slows down, then favours no side.
     return [_joined(side, rounds.get(index, [])) for index, side in enumerate(measured)]
 
 
-def _timed(settings: Sequence[Setting]) -> list[Setting]:
-    """One for each distinct estimator and table."""
-    matters = {"weights", "task", "estimator", "device", "data", "target", "rows"}
-    distinct = {setting.model_dump_json(include=matters): setting for setting in reversed(settings)}
-    alone = {"method": "none", "measurements": (COST.name,), "thresholds": Thresholds(), "contexts": 1}
+def _alone(measurement: str, settings: Sequence[Setting], *matters: str) -> list[Setting]:
+    """Settings that take only this measurement: one for each estimator, and for each value of the keys that matter."""
+    distinct: dict[str, Setting] = {}
+    for setting in settings:
+        key = setting.model_dump_json(include={"model", "estimator", "device", *matters})
+        distinct.setdefault(f"{setting.known_task} {key}", setting)
+    alone = dict(method="none", measurements=(measurement,), thresholds=Thresholds(), contexts=1, save_hessians=False)
     return [
-        setting.model_copy(update=alone | {"variant": f"{setting.variant} {VARIANT}".strip(), "save_hessians": False})
-        for setting in settings
-        if setting in distinct.values()
+        setting.model_copy(update=alone | {"variant": f"{setting.variant} {measurement}".strip(), "stop_above": None})
+        for setting in distinct.values()
     ]
 
 

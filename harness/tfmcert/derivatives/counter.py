@@ -32,6 +32,8 @@ FREE_MEMORY = 16 * 2**30
 """What an estimator is told is free, since it may size its batches by that."""
 PATIENCE = 10
 """Seconds after which a pool's task that runs no operator is taken to be waiting for another task."""
+STAND_IN = 0.5
+"""A dry count's constant. Zero would have no norm, and would leave a marker that it is added to unchanged."""
 
 
 @dataclass
@@ -51,8 +53,8 @@ class Count:
 def count(work: Callable[[], object], *, dry: bool = False) -> Count:
     """Call `work` and count it. It changes settings of the whole process meanwhile, so nothing may run beside it.
 
-    A `dry` count takes attention, and each product with a weight, to be zero. That saves most of a large network's
-    time and spoils its outputs. The count is the same unless the network chooses its path by its activations.
+    A `dry` count takes attention, and each product with a weight, to be a constant. That saves most of a large
+    network's time and spoils its outputs. The count is the same unless the network picks its path by its activations.
 
     >>> counted = count(lambda: torch.ones(3, 4) @ torch.ones(4, 5))
     >>> counted.flops.total(), counted.peak.total()
@@ -183,15 +185,15 @@ class _Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if (formula := _formula(op)) is None:
             return self.during(op._op_dk, COMPOSITE, *args, **kwargs)
-        # An array from NumPy arrives as a tensor that is said to be fresh.
-        if op.is_view and op is not aten.lift_fresh.default:
+        # A lazy copy shares its memory too. An array from NumPy arrives as a view that is said to be fresh.
+        if (op.is_view and op is not aten.lift_fresh.default) or op is aten._lazy_clone.default:
             return op(*args, **kwargs)
         given = [] if op.is_view else _storages((args, tuple(kwargs.values())))
-        zeros = self._zeros_for(op, args, given) if self.dry else None
-        out = op(*args, **kwargs) if zeros is None else zeros
+        stand_in = self._stand_in(op, args, given) if self.dry else None
+        out = op(*args, **kwargs) if stand_in is None else stand_in
         ledger, flops = self._ledger, formula(args, out)
         ledger.flops[module := ledger.modules[-1]] += flops
-        self.count.effort += 3e-5 + (flops / 5e10 if zeros is None else 0)
+        self.count.effort += 3e-5 + (flops / 5e10 if stand_in is None else 0)
         for storage in _storages(out):
             key, size = id(storage), storage.nbytes()
             # An operator in place gives back a storage that it was given, though perhaps resized.
@@ -207,17 +209,17 @@ class _Meter(TorchDispatchMode):
             ledger, module, size, _ = entry
             ledger.allocate(module, -size)
 
-    def _zeros_for(self, op: Any, args: tuple[Any, ...], given: list[torch.UntypedStorage]) -> Any:
-        """Zeros in the layout of the operator's output, if a dry count skips it. Training is never skipped."""
+    def _stand_in(self, op: Any, args: tuple[Any, ...], given: list[torch.UntypedStorage]) -> Any:
+        """A constant in the layout of the operator's output, if a dry count skips it. Training is never skipped."""
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(args)):
             return None
         if op in (aten.mm.default, aten.addmm.default, aten.bmm.default) and any(s in self._weights for s in given):
             left, right = args[-2:]
-            return left.new_zeros(*left.shape[:-1], right.shape[-1])
+            return left.new_full((*left.shape[:-1], right.shape[-1]), STAND_IN)
         if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
             batch, heads, rows, _ = (query := args[0]).shape
             log_sums = query.new_zeros(batch, rows, heads, dtype=torch.promote_types(query.dtype, torch.float32))
-            return torch.zeros_like(query), log_sums.transpose(1, 2)
+            return torch.full_like(query, STAND_IN), log_sums.transpose(1, 2)
         return None
 
     def enter(self, module: nn.Module, args: Any) -> None:

@@ -116,6 +116,8 @@ class Drift(Strict):
     """Absolute, in either direction."""
     nmse: float = Field(default=0.1, ge=0)
     """Relative, and only for a rise."""
+    cost_ratio: float = Field(default=1.1, ge=1)
+    """The most that any counted cost may be, as a multiple of the baseline's."""
     against: str | None = None
     """The baseline's model to compare with, when it has another name."""
 
