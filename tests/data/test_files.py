@@ -39,6 +39,7 @@ VARIANTS = {
         f"dates as {layout}": FRAME.to_csv(index=False, date_format=layout)
         for layout in ("%m/%d/%y", "%d.%m.%y", "%d-%b-%y", "%m/%d/%Y %I:%M:%S %p", "%Y-%m-%d %H:%M:%S UTC")
     },
+    "no-break spaces": CLEAN.replace("1200.5", "1\u00a0200.5").replace("size", "size\u00a0"),
     "upper-case header": CLEAN.replace("price", "PRICE"),
 }
 

@@ -42,7 +42,8 @@ def header_of(cells: pd.DataFrame) -> pd.Series:
 
 def _trimmed(cells: pd.DataFrame) -> pd.DataFrame:
     """Without blank rows and columns, and indexed by line number."""
-    cells = cells.apply(lambda column: column.str.normalize("NFC").str.strip()).set_axis(range(1, len(cells) + 1))
+    cells = cells.apply(lambda column: column.str.normalize("NFC").str.replace("\u00a0", " ").str.strip())
+    cells = cells.set_axis(range(1, len(cells) + 1))
     return cells.loc[(cells != "").any(axis=1), (cells != "").any()]
 
 

@@ -78,7 +78,7 @@ def _read_workbook(path: Path, target: str | None) -> pd.DataFrame:
         sheets = pd.read_excel(workbook, sheet_name=None, header=None, dtype=str, na_filter=False)
     tables = {name: cells for name, cells in sheets.items() if min(cells.shape) > 1}
     if len(tables) <= 1:
-        return next(iter(tables.values()), pd.DataFrame(dtype=str))
+        return next(iter((tables or sheets).values()))
     if target is None:
         raise InputError(f"{path.name} has tables on the sheets {list(tables)}; choose one by its column with --target")
     headers = {name: list(header_of(cells)) for name, cells in tables.items()}

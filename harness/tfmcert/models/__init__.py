@@ -1,1 +1,1 @@
-"""One small adapter per package, and the three kinds of weights."""
+"""One adapter for each package, and the kinds of weights that it can be given."""

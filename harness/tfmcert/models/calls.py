@@ -1,5 +1,6 @@
 """The conditions under which a model's package is called: seeded, on a usable device, and with its weights kept."""
 
+import operator
 import pickle
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,16 +16,7 @@ import torch
 
 from tfmcert.derivatives.evaluation import strict_arithmetic
 from tfmcert.errors import InputError, UnavailableError, summary
-
-
-@contextmanager
-def seeded() -> Iterator[None]:
-    # Only devices in use are forked, since reading another's state would start it.
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices):
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
-            generator.manual_seed(0)
-        yield
+from tfmcert.estimator import seeded
 
 
 @contextmanager
@@ -130,20 +122,16 @@ def _copier(load: Callable[[], Any]) -> Callable[[], Any] | None:
 
     That is so if it leaves some weights random, seeds a global generator, or hands out one network twice.
     """
-    loads, states = [], []
+    loads, draws = [], []
     for seed in (0, 1):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            others = pickle.dumps((random.getstate(), np.random.get_state()))
+        with seeded(seed):
             loads.append(load())
-            states.append(torch.get_rng_state())
-        if others != pickle.dumps((random.getstate(), np.random.get_state())):
-            return None
+            draws.append((random.random(), np.random.random(), torch.rand(()).item()))
     try:
         first, second = map(_Snapshot, loads)
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
-    if torch.equal(*states) or first.structure != second.structure:
+    if any(map(operator.eq, *draws)) or first.structure != second.structure:
         return None
     # What real loads have in common, such as a tensor from the package's own cache, the copies have in common too.
     common = set(first.tensors) & set(second.tensors)

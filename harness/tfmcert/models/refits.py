@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def device_of(estimator: Any) -> str:
 
 def _own_device(estimator: Any) -> str:
     if adapter := adapter_of(estimator):
-        return adapter.device_of(estimator)
+        with suppress(Exception):  # A device that the package refuses is for `fit` to report.
+            return adapter.device_of(estimator)
     if isinstance(estimator, torch.nn.Module):
         return next((str(parameter.device) for parameter in estimator.parameters()), "cpu")
     device = getattr(estimator, "device", "cpu")

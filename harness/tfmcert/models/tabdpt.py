@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-from tfmcert.estimator import Task
+from tfmcert.estimator import Task, seeded
 from tfmcert.geometry.manifold import Array
 from tfmcert.models import hub
 from tfmcert.models.adapter import LEVELS, ROLES, Adapter, Architecture, Config, Forecast, Replay, Size, capture_call
-from tfmcert.models.calls import KeptWeights, Patch, package_call, replaced, seeded, stamp
+from tfmcert.models.calls import KeptWeights, Patch, package_call, replaced, stamp
 
 # fmt: off
 RELEASED = dict(
