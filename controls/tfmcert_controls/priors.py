@@ -17,6 +17,8 @@ class Tasks:
     """Noisy values or class indices, shape (tasks, context)."""
     targets: torch.Tensor
     """Free of noise, shape (tasks, queries); for classes their probabilities, shape (tasks, queries, classes)."""
+    noise: torch.Tensor | float = 0.0
+    """The standard deviation of the noise in the labels, outliers aside, shape (tasks, 1)."""
 
 
 def draw_tasks(
@@ -31,11 +33,12 @@ def draw_tasks(
     signal = _standardize(_smooth_function(draw, X), context)
     if not gaussian:
         signal = _standardize(_output_warp(draw, signal), context)
-    noise = draw.normal(context) * 0.6 * draw.uniform(1) ** 1.5
+    noise = draw.normal(context) * 0.6 * (level := draw.uniform(1) ** 1.5)
     outliers = (draw.uniform(context) < 0.05) & (draw.uniform(1) < (0.0 if gaussian else 0.2))
     noisy = signal[:, :context] + noise * (1 + 5 * outliers)
     mean, spread = noisy.mean(1, keepdim=True), noisy.std(1, keepdim=True, correction=0)
-    return Tasks(X, (noisy - mean) / spread, ((signal[:, context:] - mean) / spread).clamp(-4, 4))
+    targets = ((signal[:, context:] - mean) / spread).clamp(-4, 4)
+    return Tasks(X, (noisy - mean) / spread, targets, 0.6 * level / spread)
 
 
 def draw_class_tasks(

@@ -9,7 +9,7 @@ from tfmcert.models.weights import architecture_of
 from tfmcert.training import loop
 from tfmcert.training.__main__ import main
 from tfmcert.training.classifier_recipes import CLASSIFIER_RECIPES
-from tfmcert.training.recipes import RECIPES
+from tfmcert.training.recipes import RECIPES, TABPFN_BUCKET_MEANS
 from tfmcert_controls.priors import draw_class_tasks, draw_tasks
 
 
@@ -28,13 +28,15 @@ def test_training_is_seeded_and_trains_the_readout_that_is_certified(name, tmp_p
     # TabDPT is trained with its features scattered over its slots; this puts the one feature first.
     monkeypatch.setattr(torch, "rand", lambda *shape: torch.zeros(*shape))
     trained = recipe.predict(network.train(), X[None], g.labels[None])[0]
+    trained = trained.softmax(-1) @ TABPFN_BUCKET_MEANS if recipe.buckets else trained
     torch.testing.assert_close(trained, g(g.labels), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", CLASSIFIER_RECIPES)
+@pytest.mark.parametrize("name", [*CLASSIFIER_RECIPES, "tabpfn-v3.5"])
 def test_a_classifier_is_trained_on_the_probabilities_that_its_package_gives(name, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "CELLS_PER_STEP", 1)
-    architecture, recipe = architecture_of(name, "classification"), replace(CLASSIFIER_RECIPES[name], steps=1)
+    architecture = architecture_of(name, "classification")
+    recipe = replace(CLASSIFIER_RECIPES.get(name) or RECIPES[name].classifier, steps=1)
     network = loop.train(architecture, recipe, 0, lambda loss: None)
     architecture.save(network, "miniature", path := tmp_path / architecture.checkpoint_name)
     X, labels = torch.linspace(-2, 2, 32)[:, None], torch.arange(30) % 3

@@ -20,7 +20,7 @@ REPORT_EVERY = 200
 
 
 def main(
-    models: Annotated[list[str] | None, typer.Argument(help="All five by default.")] = None,
+    models: Annotated[list[str] | None, typer.Argument(help="All by default; tabpfn-v3.5 learns both tasks.")] = None,
     out: Annotated[Path, typer.Option(help="The folder to write to; classifiers go in a subfolder.")] = Path("trained"),
     seed: int = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="Instead of each recipe's own number.")] = None,

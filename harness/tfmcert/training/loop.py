@@ -8,17 +8,24 @@ import torch
 
 from tfmcert.models.adapter import Architecture
 from tfmcert.models.random_copy import random_copy
-from tfmcert.training.recipes import Recipe
+from tfmcert.training.recipes import TABPFN_BORDERS, TABPFN_BUCKET_MEANS, Recipe
 from tfmcert_controls.priors import Tasks, draw_class_tasks, draw_tasks
 
-# MERGED
-# The Muon optimizer in float32. torch's own orthogonalizes in bfloat16, which most CPUs only emulate.
-
 MOMENTUM = 0.9
+LEARNING_RATE = 6e-3
+WEIGHT_DECAY = 0.02
+WARM_UP_STEPS = 50
+QUERIES = 48
+USUAL_WIDTH, MAX_WIDTH = 20, 90
+CELLS_PER_STEP = 15_000
+"""Rows times (features + 8), summed over the batch. It keeps the cost of a step even."""
 
 
 class Muon:
-    """Momentum whose update is replaced by the nearest orthogonal matrix, scaled like an Adam step."""
+    """Momentum whose update is replaced by the nearest orthogonal matrix, scaled like an Adam step.
+
+    torch's own orthogonalizes in bfloat16, which most CPUs only emulate. This one stays in float32.
+    """
 
     def __init__(self, matrices: Iterable[torch.nn.Parameter]) -> None:
         self._by_shape: dict[torch.Size, list[torch.nn.Parameter]] = defaultdict(list)
@@ -48,15 +55,6 @@ def _orthogonalize(matrices: torch.Tensor) -> torch.Tensor:
     return X
 
 
-LEARNING_RATE = 6e-3
-WEIGHT_DECAY = 0.02
-WARM_UP_STEPS = 50
-QUERIES = 48
-USUAL_WIDTH, MAX_WIDTH = 20, 90
-CELLS_PER_STEP = 15_000
-"""Rows times (features + 8), summed over the batch. It keeps the cost of a step even."""
-
-
 def train(
     architecture: Architecture,
     recipe: Recipe,
@@ -79,8 +77,10 @@ def train(
         for step in range(recipe.steps):
             before_step(step, network)
             progress = step / recipe.steps
-            tasks = _curriculum(progress, recipe, generator)
-            loss = _loss(recipe, recipe.predict(network, tasks.features, tasks.labels), tasks.targets)
+            turn = recipe.classifier if recipe.classifier and step % 3 == 2 else recipe
+            tasks = _curriculum(progress, turn, generator)
+            features = _roughened(tasks.features) if turn.rough else tasks.features
+            loss = _loss(turn, turn.predict(network, features, tasks.labels), tasks)
             network.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(learned, 1.0, foreach=True)
@@ -92,11 +92,26 @@ def train(
     return network.eval()
 
 
-def _loss(recipe: Recipe, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _loss(recipe: Recipe, outputs: torch.Tensor, tasks: Tasks) -> torch.Tensor:
+    targets = tasks.targets
+    if recipe.buckets:
+        # The mass that each bucket gets of a normal distribution around the target, with the task's noise.
+        below = torch.special.ndtr((TABPFN_BORDERS[:, None, None] - targets) / (tasks.noise + 0.02))
+        surprise = torch.nn.functional.cross_entropy(outputs.mT, below.diff(dim=0).transpose(0, 1))
+        return (outputs.softmax(-1) @ TABPFN_BUCKET_MEANS - targets).square().mean() + 0.2 * surprise
     if not recipe.classes:
         return (outputs - targets).square().mean()
     # The packages keep the logits of the classes that occur, and drop the rest.
     return torch.nn.functional.cross_entropy(outputs[..., : targets.shape[-1]].mT, targets.mT)
+
+
+def _roughened(features: torch.Tensor) -> torch.Tensor:
+    """In a third of the tasks half the columns become flags or a few levels. In a fifth, a tenth of the cells go."""
+    tasks, _, width = features.shape
+    coarse = (torch.rand(tasks, 1, 1) < 0.3) & (torch.rand(tasks, 1, width) < 0.5)
+    levels = torch.where(torch.rand(tasks, 1, width) < 0.5, features.sign(), features.round())
+    missing = (torch.rand(tasks, 1, 1) < 0.2) & (torch.rand(features.shape) < 0.1)
+    return torch.where(coarse, levels, features).masked_fill(missing, torch.nan)
 
 
 def _is_matrix(parameter: torch.Tensor) -> bool:

@@ -1,7 +1,8 @@
-"""What differs between the regression miniatures in training: the batched forward pass and the starting point."""
+"""What differs between the miniatures in training: the batched forward pass and the starting point."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from tfmcert.models.tabdpt import bin_mean
 from tfmcert.models.tabpfn_architecture import TabPFNArchitecture, bucket_means
 
 TABPFN_TEMPERATURE = 0.9
-TABPFN_BUCKET_MEANS = bucket_means(TabPFNArchitecture("v3").borders("miniature"))
+TABPFN_BORDERS = TabPFNArchitecture("v3").borders("miniature")
+TABPFN_BUCKET_MEANS = bucket_means(TABPFN_BORDERS)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Recipe:
     tables the smallest networks then learn that in place of inferring which features matter."""
     classes: int = 0
     """The most classes in a task. Zero means regression."""
+    buckets: bool = False
+    """`predict` gives the logits of TabPFN's buckets, and their distribution is trained along with its mean."""
+    rough: bool = False
+    """Round some columns to a few levels, and leave some cells missing."""
+    classifier: "Recipe | None" = None
+    """Where one network serves both tasks, this takes every third step."""
 
 
 def _tabicl(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -35,6 +43,11 @@ def _tabicl(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 def _tabpfn(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     logits: torch.Tensor = network(X.transpose(0, 1).contiguous(), y.T.contiguous())
     return ((logits / TABPFN_TEMPERATURE).softmax(-1) @ TABPFN_BUCKET_MEANS).T
+
+
+def _tabpfn_v3_5(task: str, network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = network(X.transpose(0, 1).contiguous(), y.T.contiguous(), task)
+    return logits.transpose(0, 1) / TABPFN_TEMPERATURE
 
 
 def _tabfm(network: Any, X: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -78,6 +91,30 @@ def _initialize_tabpfn_v3(network: Any) -> None:
         _share_first_head(attention.q_projection.weight, attention.k_projection.weight, attention.num_heads)
 
 
+def _initialize_tabpfn_v3_5(network: Any) -> None:
+    _initialize_tabpfn_v3(network)
+    decoder = network.heads.many_class_decoder
+    decoder.k_projection.load_state_dict(decoder.q_projection.state_dict())
+    # The learned scale of the scores starts positive, or near rows would be the ones to be ignored.
+    for attention in (decoder, *(block.icl_attention for block in network.icl_blocks)):
+        attention.softmax_scaling_layer.base_mlp[-1].weight.zero_()
+        attention.softmax_scaling_layer.base_mlp[-1].bias.fill_(0.7)
+    # A cell's embedding starts smooth in its value: low frequencies, and little of the waves in its rank.
+    cells = network.x_embed
+    cells.fourier.frequencies.normal_(0.0, 0.4)
+    cells.fourier.in_linear.weight.mul_(0.3)
+    cells.metadata_linear.weight[:, : cells.group_size].mul_(4)
+    cells.metadata_linear.weight[:, cells.group_size :].mul_(0.2)
+    # Labels are normalized after their embedding. Beside a large bias, which is then taken off, they stay linear.
+    for stage in ("col", "icl"):
+        encoder, norm = getattr(network, f"{stage}_y_encoder"), getattr(network, f"{stage}_y_layernorm")
+        offset = torch.nn.functional.layer_norm(encoder.regression.bias, norm.normalized_shape)
+        encoder.regression.weight.mul_(0.4)
+        encoder.regression.bias.copy_(offset)
+        encoder.multiclass.embedding.weight.mul_(0.3).add_(offset)
+        norm.bias.copy_(-offset)
+
+
 def _initialize_tabpfn_v2_6(network: Any) -> None:
     network.target_embedder.weight.mul_(0.3)  # or the first normalization saturates the labels
     for block in network.blocks:
@@ -116,6 +153,15 @@ def _initialize_tabdpt(network: Any) -> None:
 RECIPES = {
     "tabicl-v2": Recipe(_tabicl, _initialize_tabicl, steps=1800, gaussian=True),
     "tabpfn-v3": Recipe(_tabpfn, _initialize_tabpfn_v3, steps=3600, gaussian=True),
+    "tabpfn-v3.5": Recipe(
+        partial(_tabpfn_v3_5, "regression"),
+        _initialize_tabpfn_v3_5,
+        steps=7500,
+        gaussian=True,
+        buckets=True,
+        rough=True,
+        classifier=Recipe(partial(_tabpfn_v3_5, "multiclass"), lambda _: None, steps=0, classes=16, rough=True),
+    ),
     "tabpfn-v2.6": Recipe(_tabpfn, _initialize_tabpfn_v2_6, steps=1500, gaussian=True),
     "tabfm": Recipe(_tabfm, _initialize_tabfm, steps=1400, gaussian=True),
     "tabdpt-v1.2": Recipe(_tabdpt, _initialize_tabdpt, steps=2400),
