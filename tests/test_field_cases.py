@@ -51,7 +51,7 @@ def test_a_baseline_from_another_platform_is_compared_and_named(cli, run, tmp_pa
     path.write_text(json.dumps(stored))
     gated = cli("gate", tmp_path / "here", "--baseline", path)
     assert gated.code == 1
-    assert "differs from the baseline in platform: Darwin arm64 ->" in gated.out
+    assert "What differs: platform: Darwin arm64 ->" in gated.out
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -7,6 +7,7 @@ from typing import Any
 
 from tfmcert.derivatives.products import as_labels, to_numpy
 from tfmcert.errors import InputError, TfmcertWarning
+from tfmcert.gate.diff import ROUNDING
 from tfmcert.gate.judging import gate
 from tfmcert.gate.outcome import GateOutcome
 from tfmcert.measure.case import GivenRows, Subject
@@ -64,6 +65,8 @@ class Assertions:
 def _require(outcome: GateOutcome, advice: str = "") -> None:
     __tracebackhide__ = True
     if not outcome.passed:
+        if any(finding.check.cause == ROUNDING for finding in outcome.failures):
+            advice = "write the baseline on this machine from the good code, so that both sides round alike"
         lines = [*(line for setting in outcome.settings for line in setting.explain()), advice]
         raise AssertionError("\n".join(map(one_line, lines)).strip())
 

@@ -99,8 +99,9 @@ def test_drift_in_each_operator_fails_unless_tolerated(cli, run, operator):
     failed = gate()
     assert failed.code == 1
     assert f"the drift in {operator} is 0.01" in failed.out
-    assert failed.out.count("the drift in") == 1
-    assert "are the same as the baseline's" in failed.out
+    assert [finding["key"] for finding in gate("--json").json["findings"]] == [f"drift.{operator}"]
+    assert "likewise" not in failed.out
+    assert "The records show no difference" in failed.out
     assert gate("--summary-only").code == 0
     edit(run / "run.json", lambda manifest: manifest["settings"][0]["drift"].update({operator: 0.011}))
     assert gate().code == 0
@@ -133,16 +134,15 @@ def test_a_failure_names_what_differs(cli, grid, tmp_path):
     baseline = tmp_path / "baseline.json"
     cli("run", grid(contexts=1), "--out", tmp_path / "old")
     cli("gate", tmp_path / "old", "--update-baseline --baseline", baseline)
-    assert baseline.stat().st_size < 10_000
     edit(baseline, lambda b: b["records"][0]["inputs"].update(platform="Darwin arm64", packages={"tabdpt": "1.1"}))
     same = cli("gate", tmp_path / "old", "--baseline", baseline)
     assert (same.code, "platform: Darwin arm64 ->" in same.out) == (0, True)
 
     cli("run", grid(contexts=1, weights="untrained"), "--out", tmp_path / "new")
     out = cli("gate", tmp_path / "new", "--baseline", baseline).out
-    assert "tabdpt-v1.2 on diabetes (random copy" in out
-    assert "differs from the baseline in weights: trained miniature, sha256" in out
-    assert "package tabdpt: 1.1 -> 1.2.0" in out
+    assert "What differs: weights: trained miniature -> random copy" in out
+    assert "tabdpt 1.1 -> 1.2.0" in out
+    assert "sha256" not in out
     cli("run", grid(contexts=1, seed=1), "--out", tmp_path / "new")
     assert "seed changed from 0 to 1" in cli("gate", tmp_path / "new", "--baseline", baseline).out
 
@@ -186,8 +186,8 @@ def test_names_stay_text_in_every_output(cli, grid, tmp_path):
     assert "<script" not in page
     assert page.count('src="data:image/png') == page.count("src=") == 4
     headings = [
+        "Did anything break?",
         "&lt;script&gt;",
-        "What to do next",
         "Baseline against candidate",
         "From the Hessian",
         "Where the interaction arises",

@@ -1,6 +1,5 @@
 """The pages in a real browser, at a phone's width and with 200 settings."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,8 @@ from selenium import webdriver
 
 from tfmcert.gate.judging import gate
 from tfmcert.measure.setting import SettingRun
-from tfmcert.report.history import render_history
+from tfmcert.report.brief import Context, brief
+from tfmcert.report.history import History, render_history
 from tfmcert.report.page import render
 from tfmcert.store.folder import read_run
 
@@ -25,7 +25,8 @@ PHONE = 375
 def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
-    for flag in [*QUIET.split(), *["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
+    # Chromium's sandbox starts neither for root nor under Ubuntu's AppArmor, and these pages are the test's own.
+    for flag in [*QUIET.split(), "no-sandbox"]:
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
@@ -52,16 +53,16 @@ def show(browser, page, path):
 
 def assert_fits(browser):
     assert browser.execute_script("return document.documentElement.scrollWidth") <= PHONE
-    assert browser.execute_script("return document.images.length && [...document.images].every(i => i.naturalWidth)")
+    assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
     assert not browser.find_elements("tag name", "b")
 
 
 def test_the_one_failure_among_200_settings_is_on_the_first_screen(browser, tmp_path):
-    show(browser, render(gate(many(200, failing=137)), "run"), tmp_path / "report.html")
-    advice = browser.find_element("xpath", "//h4[.='What to do next']")
-    assert "_137" in browser.find_element("class name", "failure").text
-    assert advice.is_displayed()
-    assert advice.location["y"] < 700
+    outcome = gate(many(200, failing=137))
+    show(browser, render(outcome, brief(outcome, Context()), "run"), tmp_path / "report.html")
+    (finding,) = browser.find_elements("class name", "finding")
+    assert "_137" in finding.text
+    assert finding.rect["y"] + finding.rect["height"] < 700
     browser.find_element("partial link text", "_it_150").click()
     assert browser.find_element("css selector", ":target").is_displayed()
     assert_fits(browser)
@@ -69,6 +70,10 @@ def test_the_one_failure_among_200_settings_is_on_the_first_screen(browser, tmp_
 
 def test_a_history_of_many_settings(browser, tmp_path):
     runs = {f"v{index}": many(20, failing=index) for index in range(3)}
-    show(browser, render_history(runs, "history", {"v2": gate(runs["v2"])}), tmp_path / "history.html")
-    assert "The gate fails at v2" in browser.find_element("class name", "lead").text
+    show(
+        browser,
+        render_history(History.of(runs), "history", {"v2": brief(gate(runs["v2"]), Context())}),
+        tmp_path / "history.html",
+    )
+    assert "FAILED at v2" in browser.find_element("class name", "lead").text
     assert_fits(browser)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tfmcert.models.weights import resolve
-from tfmcert.report.history import History, steps
+from tfmcert.report.history import LEAST_TIMED_STEP, History, steps
 from tfmcert.store.folder import read_run
 
 NAN = float("nan")
@@ -26,7 +26,7 @@ def test_a_step_is_a_change_that_stands_out(values, expected):
 
 
 def test_timings_must_move_further():
-    assert [steps([1, 1, late], is_noisy=True) for late in (1.2, 2)] == [[], [2]]
+    assert [steps([1, 1, late], LEAST_TIMED_STEP) for late in (1.2, 2)] == [[], [2]]
 
 
 def test_a_folder_of_checkpoints_makes_a_curve(cli, grid, tmp_path):
@@ -53,7 +53,7 @@ def test_several_runs_make_a_history_that_says_where_the_gate_fails(cli, grid, t
         cli("run", path, "--out", folder)
     assert cli("report", *folders).code == 0
     page = (folders[-1] / "report.html").read_text()
-    assert "The gate fails at c." in page
+    assert "FAILED at c." in page
     assert "parameter alpha: 1 -&gt; 500" in page
     assert "<i>" not in page
     assert cli("report", folders[0], folders[0]).code == 2

@@ -61,8 +61,9 @@ def _executor(workers: int | None, scheduler: str | None) -> "Executor":
 
 
 def gate_folder(
-    folder: Path, baseline: Path | None, summary_only: bool = False, against: str | None = None
+    folder: Path, baseline: Path | None, summary_only: bool = False, against: str | None = None, inherits: bool = False
 ) -> "GateOutcome":
+    from tfmcert.gate.diff import Rules
     from tfmcert.gate.judging import gate
     from tfmcert.store.baselines import read_baseline
     from tfmcert.store.folder import read_run
@@ -72,4 +73,4 @@ def gate_folder(
         replace(one, setting=one.setting.model_copy(update={"drift": one.setting.drift.model_copy(update=changes)}))
         for one in read_run(folder)
     ]
-    return gate(parts, None if baseline is None else read_baseline(baseline))
+    return gate(parts, None if baseline is None else read_baseline(baseline), Rules(inherits))

@@ -9,7 +9,7 @@ from tfmcert.compare.snapshots import OUTPUT_MARK
 from tfmcert.errors import InputError, UnavailableError
 from tfmcert.store.folder import Writer
 
-REPORT, SUMMARY, RUNS = "report.html", "comparison.json", "runs"
+REPORT, SUMMARY, RUNS, SCRIPTS = "report.html", "comparison.json", "runs", "scripts"
 
 
 def claim(folder: Path) -> None:
@@ -19,7 +19,8 @@ def claim(folder: Path) -> None:
         if any(folder.iterdir()) and not (folder / OUTPUT_MARK).exists():
             raise InputError(f"{folder} holds other files; give --out a new or empty folder")
         (folder / OUTPUT_MARK).touch()
-        shutil.rmtree(folder / RUNS, ignore_errors=True)
+        for name in RUNS, SCRIPTS:
+            shutil.rmtree(folder / name, ignore_errors=True)
         for name in REPORT, SUMMARY:
             (folder / name).unlink(missing_ok=True)
     except OSError as error:

@@ -5,6 +5,7 @@ machine's rounding. Once the change is merged the old side does something else, 
 """
 
 import base64
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -13,7 +14,7 @@ from math import isfinite, log
 import numpy as np
 
 from tfmcert.gate.contracts import KEY, REFUSED
-from tfmcert.gate.outcome import Finding, GateOutcome, SettingOutcome
+from tfmcert.gate.outcome import Finding, GateOutcome, SettingOutcome, by_cause
 from tfmcert.measure.checks import Check
 from tfmcert.measure.options import Accepted
 
@@ -76,19 +77,30 @@ def _evidence(check: Check) -> tuple[float, ...]:
     return (log(abs(check.value)) / RELATIVE_SLACK,)
 
 
-def signatures(settings: Sequence[SettingOutcome]) -> dict[str, Signature]:
-    """One for each topic in which something fails."""
-    by_topic: dict[str, list[Finding]] = {}
-    for setting in settings:
-        for check in setting.checks:
-            if name := topic(check):
-                by_topic.setdefault(name, []).append(Finding(setting.name, check))
-    return {name: Signature.of(found) for name, found in by_topic.items() if not all(f.check.passed for f in found)}
+def _by_topic(outcome: GateOutcome) -> dict[str, list[Finding]]:
+    """The checks of each topic in which something fails."""
+    topics: dict[str, list[Finding]] = {}
+    for finding in outcome.checks:
+        if name := topic(finding.check):
+            topics.setdefault(name, []).append(finding)
+    return {name: found for name, found in topics.items() if not all(finding.check.passed for finding in found)}
+
+
+def as_toml(outcome: GateOutcome) -> str:
+    """A table that accepts what fails here, or nothing if none of it can be. It can follow any line of a grid."""
+    lines = []
+    for name, found in _by_topic(outcome).items():
+        first, *others = by_cause(finding for finding in found if not finding.check.passed)
+        more = len(first.others) + sum(1 + len(other.others) for other in others)
+        about = re.sub(r"[^\w ./=+-]", "?", first.check.key.removeprefix(KEY), flags=re.ASCII)[:60]
+        lines.append(f'{name} = "{Signature.of(found)}"  # {about}' + (f" and {more} more" if more else ""))
+    return "\n".join(["", "[[accept]]", 'reason = ""', *lines, ""]) if lines else ""
 
 
 def accepting(settings: list[SettingOutcome], entries: list[Accepted]) -> GateOutcome:
     """The outcome, with the failures that the entries describe passed."""
-    found = signatures(settings) if entries else {}
+    topics = _by_topic(GateOutcome(settings)) if entries else {}
+    found = {name: Signature.of(findings) for name, findings in topics.items()}
     applying = {name: [e for e in entries if signature.matches(getattr(e, name))] for name, signature in found.items()}
 
     def accepted(check: Check) -> Check:

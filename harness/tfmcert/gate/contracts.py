@@ -111,7 +111,7 @@ def compare(setting: Setting, old: Record, new: Record, growth: float, *, inheri
     checks += _gone(before, after, _narrowed_to(old, new))
     answered = [name for name in after if name in before and before[name].has_outputs and after[name].has_outputs]
     if not before.keys() & after.keys() or (answered and not any(_same_case(before[n], after[n]) for n in answered)):
-        checks.append(undecided("baseline", "no contract ran on the same table and options as in the baseline"))
+        checks.append(undecided("baseline", "no contract ran on the same table and options on both sides"))
     return _folded(checks)
 
 

@@ -40,6 +40,11 @@ class Rules:
     """By setting and figure, the highest ratio of new to old. These figures are timed."""
 
     @property
+    def names(self) -> tuple[str, str]:
+        """What messages call the two sides."""
+        return ("the old side", "the new side") if self.inherits else ("the baseline", "this run")
+
+    @property
     def growth(self) -> float:
         """The factor by which one failure's size may vary: with rounding, or with other weights."""
         return 3.0 if self.retrained else 1.05
@@ -53,16 +58,16 @@ def diff(
     if old is None:
         return faults or _alone(setting, results_of(new))
     before, after = [*filter(None, old)], [*filter(None, new)]
-    obstacles = [f"in the baseline, {fault.message}" for fault in check_records(old)]
+    obstacles = [f"in {rules.names[0]}, {fault.message}" for fault in check_records(old)]
     if not obstacles and faults:
         return [_lost(fault, rules) for fault in faults]
-    if obstacles := obstacles or list(_obstacles(setting, before, after)):
+    if obstacles := obstacles or list(_obstacles(before, after, *rules.names)):
         return not_compared(diff(setting, None, new), obstacles, rules)
 
     then, now = results_of(before), results_of(after)
     had = {check.key: check for check in _own(setting, then)} if rules.inherits else {}
     checks = [_since(had.get(check.key), check, rules) for check in _own(setting, now)]
-    compared = [*_drift(setting, before, after), *_measured(setting, then, now), *_timed(setting, before, after, rules)]
+    compared = [*_drift(setting, before, after), *_one_sided(then, now, rules), *_timed(setting, before, after, rules)]
     compared += contracts.compare(setting, before[0], after[0], rules.growth, inherits=rules.inherits)
     return _one_for_each_key(checks + (_retrained(compared, then, now) if rules.retrained else compared))
 
@@ -100,16 +105,16 @@ def _lost(fault: Check, rules: Rules) -> Check:
     return replace(fault, undecided=False, change="new")
 
 
-def _obstacles(setting: Setting, old: list[Record], new: list[Record]) -> Iterator[str]:
+def _obstacles(old: list[Record], new: list[Record], old_name: str, new_name: str) -> Iterator[str]:
     if len(old) != len(new):
-        yield f"the baseline has {len(old)} contexts and this run has {len(new)}"
+        yield f"{old_name} has {len(old)} contexts and {new_name} has {len(new)}"
         return
     for first, second in zip(old, new, strict=True):
         if first.inputs and second.inputs and (cause := incomparable(first.inputs, second.inputs)):
-            yield f"context {second.context} cannot be compared with the baseline's: {cause}"
+            yield f"context {second.context} cannot be compared with {old_name}'s: {cause}"
             return
     if crash := contracts.crash(results_of(old)[0]):
-        yield f"in the baseline, {crash.message}"
+        yield f"in {old_name}, {crash.message}"
 
 
 def _since(before: Check | None, check: Check, rules: Rules) -> Check:
@@ -167,13 +172,13 @@ def _unless_rounding(checks: list[Check], before: list[Result], after: list[Resu
     return [doubted(check) if check.change == "moved" else check for check in checks]
 
 
-def _measured(setting: Setting, before: list[Result], after: list[Result]) -> Iterator[Check]:
+def _one_sided(before: list[Result], after: list[Result], rules: Rules) -> Iterator[Check]:
     """A measurement that only one side took has not been compared."""
     for measurement in catalogue().measurements.values():
         then, now = (all(r.readings.keys() & set(measurement.readings) for r in side) for side in (before, after))
         is_compared = measurement.compare or measurement.name == contracts.MEASUREMENT
         if then != now and is_compared and not measurement.automatic:
-            has, lacks = ("the baseline", "this run") if then else ("this run", "the baseline")
+            has, lacks = rules.names if then else rules.names[::-1]
             yield undecided("baseline", f"{has} has the measurement {measurement.name}, and {lacks} does not")
 
 

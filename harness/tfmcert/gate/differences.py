@@ -1,6 +1,7 @@
 """What differs between a baseline and a run, whether or not any result moved, and what cannot be told."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +22,13 @@ class Differences:
     unknown: list[str]
     moved: set[str]
     """The aspects of the changes."""
+    in_short: list[str]
+    """The changes without their digests, which tell a reader nothing."""
 
 
 def differences(baseline: list[Record], current: list[Record]) -> Differences:
     changes: dict[str, str] = {}
+    in_short: dict[str, str] = {}
     compared, unknown = set[str](), set[str]()
     stored, has_table = {record.context: record for record in baseline}, True
     for new in current:
@@ -46,13 +50,26 @@ def differences(baseline: list[Record], current: list[Record]) -> Differences:
             if before != after:
                 absent = "as the package has it" if aspect == "adjustments" else "none"
                 changes[f"{name}: {before or absent} -> {after or absent}"] = aspect
+                subject, phrase = _in_short(aspect, name, before or absent, after or absent)
+                if subject not in in_short or "->" in phrase:  # A new version says that the code changed too.
+                    in_short[subject] = phrase
     moved = set(changes.values())
     same = [aspect for aspect in ASPECTS if aspect in compared - unknown - moved and aspect != "features"]
     if not has_table:  # A test's own labels are known only by their order.
         same = ["order of the labels" if aspect == "data" else aspect for aspect in same]
-    return Differences(
-        list(changes), same, [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved], moved
-    )
+    doubts = [aspect for aspect in ASPECTS if aspect in (unknown & compared) - moved]
+    return Differences(list(changes), same, doubts, moved, list(in_short.values()))
+
+
+def _in_short(aspect: str, name: str, before: str, after: str) -> tuple[str, str]:
+    """What changed, and a phrase for it."""
+    if aspect in ("code", "dependencies"):
+        package, _, part = name.removeprefix("package ").partition(" ")
+        return package, f"the code of {package}" if part else f"{package} {before} -> {after}"
+    if aspect == "weights":
+        before, after = (re.sub(r", (sha256|revision) \w+", "", side) for side in (before, after))
+    is_digest = before == after or aspect in ("data", "features") or re.fullmatch("[0-9a-f]{32,}", after)
+    return name, f"the {name}" if is_digest else f"{name}: {before} -> {after}"
 
 
 def same_arithmetic(baseline: list[Record], current: list[Record]) -> bool:

@@ -45,7 +45,7 @@ def locate(old: Result, new: Result) -> Location | None:
     if list(then) != list(now):
         odd = next((point for point in (*then, *now) if (point in then) != (point in now)), None)
         cause = f"only one side runs {_name(odd) or 'the network as a whole'}" if odd else "they run in another order"
-        return Location(UNALIGNED, f"cannot align the layers with the baseline's: {cause}", {}, tensors)
+        return Location(UNALIGNED, f"cannot align the two sides' layers: {cause}", {}, tensors)
     points = list(now)
     drifts = {point: distance(then[point], now[point]) for point in points if then[point][0] == now[point][0]}
     depths = {
@@ -60,7 +60,7 @@ def locate(old: Result, new: Result) -> Location | None:
         return Location(None, "no layer's output moved on the observed labels", depths, tensors)
     if first in resized and first not in (points[0], PREDICTIONS):
         cause = f"the output of {_name(first) or 'the network'} has another size"
-        return Location(UNALIGNED, f"cannot align the layers with the baseline's: {cause}", depths, tensors)
+        return Location(UNALIGNED, f"cannot align the two sides' layers: {cause}", depths, tensors)
     return Location(*_place(first, points), depths, tensors)
 
 

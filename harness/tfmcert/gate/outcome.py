@@ -1,9 +1,12 @@
 """What the gate found: by setting, and by cause."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tfmcert.errors import TfmcertError
+from tfmcert.gate.contracts import PLAIN, PLANNED
 from tfmcert.gate.differences import Differences, differences
 from tfmcert.gate.drift import incomparable
 from tfmcert.gate.first_layer import UNALIGNED, Location, locate
@@ -24,6 +27,29 @@ class Finding:
         return self.setting, self.check.key
 
 
+def by_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """Each cause's smallest case, with its other checks."""
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.check.undecided, _cause(finding.check)].append(finding)
+    ordered = (sorted(group, key=lambda finding: _prominence(finding.check)) for group in groups.values())
+    return [replace(first, others=tuple(others)) for first, *others in ordered]
+
+
+def _cause(check: Check) -> str:
+    if check.change == "moved":
+        return "moved"
+    if check.key in ("complete", "baseline"):
+        return check.message
+    return "cost" if check.key.startswith("cost.") else check.cause or check.key
+
+
+def _prominence(check: Check) -> tuple[bool, ...]:
+    """Among equals, the contracts' own order has the simple cases first."""
+    leads = check.name == check.cause, check.key == "drift.predictions", check.name == PLAIN
+    return *(not is_first for is_first in leads), check.name.startswith(PLANNED)
+
+
 @dataclass(frozen=True)
 class SettingOutcome:
     model: str
@@ -31,6 +57,8 @@ class SettingOutcome:
     checks: list[Check]
     records: list[Record] = field(default_factory=list)
     baseline: list[Record] = field(default_factory=list)
+    is_private: bool = False
+    """Whether its table is a user's file, whose cells an error may quote."""
 
     @property
     def name(self) -> str:
@@ -47,7 +75,7 @@ class SettingOutcome:
     @cached_property
     def location(self) -> Location | None:
         """Where the change enters, if a result has drifted or can no longer be had."""
-        if not any(check.key == "complete" or check.key.startswith("drift.") for check in self.failures):
+        if not any(c.key == "complete" or (c.change == "moved" and not c.undecided) for c in self.failures):
             return None
         for old, new in zip(self.baseline[:1], self.records, strict=False):
             if old.inputs and new.inputs and old.result and new.result and not incomparable(old.inputs, new.inputs):
@@ -70,7 +98,7 @@ class SettingOutcome:
         return lines
 
     def explain(self) -> list[str]:
-        """Lines that say which checks failed and by how much, and what differs between the runs."""
+        """For a test's failure: every check that did not pass, where the change enters, and what differs."""
         lines = [f"{self.name} ({self.weights}):"]
         for check in self.failures:
             lines += [f"  {check.message}", *(f"    {note}" for note in check.notes)]
@@ -94,6 +122,11 @@ class GateOutcome:
 
     def changed(self, *changes: Change) -> list[Finding]:
         return [finding for finding in self.checks if finding.check.change in changes]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The failures, one for each cause. Those that were judged come first."""
+        return sorted(by_cause(self.failures), key=lambda finding: finding.check.undecided)
 
     @property
     def passed(self) -> bool:

@@ -1,4 +1,4 @@
-"""An experiment: a grid, and how to set its results beside published ones. Suites register theirs by entry point."""
+"""An experiment: a grid, and its figures as pandas series to set beside published ones. Suites register theirs."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,9 +14,7 @@ from tfmcert.measure.record import Result
 from tfmcert.measure.setting import Setting, SettingRun
 from tfmcert.models.weights import RANDOM_RECIPES
 
-# MERGED
-# A run's figures as pandas series, for an experiment to present.
-
+ENTRY_POINT = "tfmcert.experiments"
 SETTING = ["model", "table", "variant", "weights", "rows"]
 """The levels of every series. The random copies of one grid entry share them, and so do contexts."""
 
@@ -80,9 +78,6 @@ def _weights(setting: Setting, description: str) -> str:
 
 def by_setting(values: pd.Series) -> Any:
     return values.groupby(level=SETTING, sort=False)
-
-
-ENTRY_POINT = "tfmcert.experiments"
 
 
 @dataclass(frozen=True)

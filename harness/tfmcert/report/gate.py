@@ -1,67 +1,21 @@
-"""The gate's outcome as a table, JSON, JUnit XML and Markdown."""
+"""The gate's outcome for programs: as JSON and as JUnit XML."""
 
-from dataclasses import asdict
+from collections.abc import Iterable
 from typing import Any
 from xml.etree import ElementTree
 
-from tfmcert.gate.outcome import GateOutcome
+from tfmcert.gate.outcome import Finding, GateOutcome, SettingOutcome
+from tfmcert.measure.checks import Check, undecided
 from tfmcert.report.summary import Summary
-from tfmcert.report.text import count, literal, one_line, table_lines
-
-HEADER = ["model", "table", "weights", "verdict", "X_sep share", "NMSE", "gate"]
+from tfmcert.report.text import one_line
 
 
-def rows(outcome: GateOutcome) -> list[list[str]]:
-    table = []
-    for setting in outcome.settings:
-        summary = Summary(setting.records)
-        verdict = (summary.verdict if summary.results else None) or "-"
-        figures = summary.shown("x_sep_share"), summary.shown("nmse")
-        table.append(
-            [
-                setting.model,
-                setting.dataset,
-                summary.weights,
-                verdict,
-                *figures,
-                _status(not setting.failures),
-            ]
-        )
-    return table
+def check_json(check: Check) -> dict[str, Any]:
+    return {name: value for name, value in vars(check).items() if name not in ("evidence", "slack")}
 
 
-def _status(passed: bool) -> str:
-    return "passed" if passed else "FAILED"
-
-
-def conclusion(outcome: GateOutcome) -> str:
-    settings = count(len(outcome.settings), "setting")
-    if not outcome.settings:
-        return "FAILED: the run is empty."
-    if not outcome.passed:
-        return f"FAILED: {sum(bool(setting.failures) for setting in outcome.settings)} of {settings}."
-    if all(len(setting.checks) == 1 and not setting.baseline for setting in outcome.settings):
-        return f"Passed: {settings} decided. With no thresholds and no baseline, nothing else was checked."
-    if all(len(setting.checks) == 1 for setting in outcome.settings):
-        return f"Passed: {settings} measured. Nothing that they hold is compared with a baseline."
-    return f"Passed: {settings}."
-
-
-def explanation(outcome: GateOutcome) -> list[str]:
-    """Lines on each setting that failed, and on the changes that the others passed across."""
-    lines = [line for setting in outcome.settings if setting.failures for line in ("", *setting.explain())]
-    survived: dict[str, list[str]] = {}
-    for setting in outcome.settings:
-        if not setting.failures and setting.differences.changes:
-            survived.setdefault("; ".join(setting.differences.changes), []).append(setting.name)
-    for changes, names in survived.items():
-        others = f" and {count(len(names) - 1, 'other setting')}" if names[1:] else ""
-        lines += ["", f"{names[0]}{others} passed across: {changes}"]
-    return lines
-
-
-def _text(lines: list[str]) -> str:
-    return "\n".join(map(one_line, lines))
+def findings_json(findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    return [{"setting": finding.setting, **check_json(finding.check)} for finding in findings]
 
 
 def as_json(outcome: GateOutcome) -> dict[str, Any]:
@@ -73,7 +27,7 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
             "passed": not setting.failures,
             "verdict": Summary(setting.records).verdict,
             "figures": Summary(setting.records).figures,
-            "checks": [asdict(check) for check in setting.checks],
+            "checks": [check_json(check) for check in setting.checks],
             "differences": setting.differences.changes,
             "first_layer": setting.location and setting.location.place,
             "drift_by_depth": setting.location and setting.location.depths,
@@ -82,36 +36,29 @@ def as_json(outcome: GateOutcome) -> dict[str, Any]:
         }
         for setting in outcome.settings
     ]
-    return {"passed": outcome.passed, "first_layer": outcome.first_layer, "settings": settings}
+    findings = [
+        {"setting": finding.setting, "key": finding.check.key, "others": [other.place for other in finding.others]}
+        for finding in outcome.findings
+    ]
+    verdict = {"passed": outcome.passed, "exit_code": outcome.exit_code, "first_layer": outcome.first_layer}
+    return verdict | {"findings": findings, "settings": settings}
 
 
 def junit(outcome: GateOutcome) -> str:
-    """One case per setting."""
-    cases = [
-        (s.model, s.dataset, s.failures[0].message if s.failures else None, _text(s.explain()))
-        for s in outcome.settings
-    ] or [("tfmcert", "run", conclusion(outcome), "")]
-    totals = {
-        "tests": str(len(cases)),
-        "failures": str(sum(case[2] is not None for case in cases)),
-        "errors": "0",
-    }
-    root = ElementTree.Element("testsuites", totals)
-    suite = ElementTree.SubElement(root, "testsuite", totals, name="tfmcert gate")
-    for model, dataset, message, explanation in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=one_line(model), name=one_line(dataset))
-        if message is not None:
-            ElementTree.SubElement(case, "failure", message=one_line(message)).text = explanation
+    """One case per setting. What failed is a failure, and what could not be judged an error."""
+    empty = SettingOutcome("tfmcert", "run", [undecided("complete", "the run is empty")])
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="tfmcert gate")
+    for setting in outcome.settings or [empty]:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=one_line(setting.model), name=one_line(setting.dataset)
+        )
+        if check := min(setting.failures, key=lambda check: check.undecided, default=None):
+            fault = ElementTree.SubElement(case, "error" if check.undecided else "failure")
+            fault.set("message", one_line(check.message))
+            fault.text = "\n".join(map(one_line, setting.explain()))
+    for total, path in ("tests", "testcase"), ("failures", "*/failure"), ("errors", "*/error"):
+        for element in root, suite:
+            element.set(total, str(len(suite.findall(path))))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
-
-
-def markdown(outcome: GateOutcome) -> str:
-    lines = [f"### tfmcert gate. {conclusion(outcome)}", "", *table_lines(HEADER, rows(outcome))]
-    for setting in outcome.settings:
-        if setting.failures:
-            lines += ["", f"**{literal(setting.name)}**", ""]
-            lines += [f"- {literal(check.message)}" for check in setting.failures]
-            where = [setting.location.sentence] if setting.location else []
-            lines += [f"- {literal(line)}" for line in (*where, *setting.suspects)]
-    return "\n".join(lines) + "\n\n"

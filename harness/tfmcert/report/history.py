@@ -1,8 +1,8 @@
-"""Every figure over commits, releases or training steps."""
+"""What changed over commits, releases or training steps, and every figure along them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -11,36 +11,62 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from tfmcert.gate.outcome import GateOutcome
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.setting import SettingRun
+from tfmcert.quality.result import Quality
+from tfmcert.report.brief import Brief
 from tfmcert.report.html import fill
 from tfmcert.report.summary import Summary
-from tfmcert.report.text import one_line
+from tfmcert.report.text import count, figure, one_line, some
 
 Runs = Mapping[str, Sequence[SettingRun]]
 """By label, from the earliest to the latest."""
 
-COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#6b4c9a", "#8c6d31", "#1d2433")
-GREY, RED = "#b4bac6", "#c8281e"
-OF_THE_RUN = {"record.seconds": ("time per context", "s"), "record.peak_memory": ("peak memory of the process", "MiB")}
+COLOURS = ("#0072b2", "#e69f00", "#6b4c9a", "#56b4e9", "#8c6d31", "#cc79a7", "#1d2433")
+GREY = "#b4bac6"
+TONES = {"good": "#1b8a4b", "bad": "#c8281e", "unsure": "#9a6700", "": "#5b6475"}
+QUALITY = "quality"
+QUALITY_TONES = {"better": "good", "worse": "bad", "undecided": "unsure", "no-worse": ""}
+OWN = {
+    QUALITY: ("change in loss at each step, with its interval", "%"),
+    "record.seconds": ("time per context", "s"),
+    "record.peak_memory": ("peak memory of the process", "MiB"),
+}
+TIMED = ("fit_seconds", "predict_seconds", "peak_memory", "record.seconds", "record.peak_memory")
+HIGHER_IS_BETTER = ("contracts_holds", "accuracy")
+LOWER_IS_BETTER = ("contracts_broken", "contracts_known", "nmse", "log_loss", "crps", "flops", "peak_bytes", *TIMED)
+HEADLINES = (QUALITY, *HIGHER_IS_BETTER, *LOWER_IS_BETTER[:-2], "x_sep_share", "effect")
+"""These lead the page when they change. The others are folded away."""
 OF_THE_INSTRUMENT = ("floor", "products", "fits")
 """These say how tfmcert worked, and nothing of the model."""
-STANDS_OUT, LEAST_STEP, LEAST_NOISY_STEP, MAX_TICKS = 4, 0.01, 0.3, 12
+STANDS_OUT, LEAST_STEP, LEAST_TIMED_STEP, MAX_TICKS = 4, 0.01, 0.3, 12
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
-def steps(values: Sequence[float], *, is_noisy: bool = False) -> list[int]:
-    """The positions at which a figure changes by a real part of itself, and far more than it usually does."""
+def _least_change(name: str) -> float:
+    """The part of itself by which a figure must change. A count of contracts is exact."""
+    return LEAST_TIMED_STEP if name in TIMED else 0.0 if name.startswith("contracts_") else LEAST_STEP
+
+
+def steps(values: Sequence[float], least: float = LEAST_STEP) -> list[int]:
+    """The positions at which a figure changes by over `least` of itself, and far more than it usually does."""
     known = [(index, value) for index, value in enumerate(values) if np.isfinite(value)]
     changes = [(index, abs(b - a), max(abs(a), abs(b))) for (_, a), (index, b) in pairwise(known)]
-    least, found = LEAST_NOISY_STEP if is_noisy else LEAST_STEP, []
+    found = []
     for index, change, size in changes:
         others = [other for position, other, _ in changes if position != index]
-        if change > least * size and change > STANDS_OUT * float(np.median(others or [0.0])):
+        if change > least * size and (not least or change > STANDS_OUT * float(np.median(others or [0.0]))):
             found.append(index)
     return found
+
+
+def tone(name: str, before: float, after: float) -> str:
+    """Whether a change is good or bad. Of most figures it is neither."""
+    if name not in HIGHER_IS_BETTER + LOWER_IS_BETTER:
+        return ""
+    return "good" if (after > before) == (name in HIGHER_IS_BETTER) else "bad"
 
 
 @dataclass
@@ -49,19 +75,19 @@ class History:
     curves: dict[str, dict[str, dict[str, float]]]
     """By figure, then series, then point."""
     weights: list[str]
+    qualities: Mapping[str, Quality] = field(default_factory=dict)
+    """By point, against the point before."""
 
     @classmethod
-    def of(cls, runs: Runs) -> "History":
+    def of(cls, runs: Runs, qualities: Mapping[str, Quality] | None = None) -> "History":
         """A series is a setting, whatever its checkpoint; a point is a run, a checkpoint, or both."""
-        history = cls([], defaultdict(lambda: defaultdict(dict)), [])
+        history = cls([], defaultdict(lambda: defaultdict(dict)), [], qualities or {})
         for label, run in runs.items():
             for part in (part for part in run if part.setting.step or len(runs) > 1):
                 point = " ".join(filter(None, [label if len(runs) > 1 else "", part.setting.step]))
                 history.points += [point] * (point not in history.points)
-                series, summary = (
-                    part.setting.model_copy(update={"step": ""}).name,
-                    Summary([*filter(None, part.records)]),
-                )
+                series = part.setting.model_copy(update={"step": ""}).name
+                summary = Summary([*filter(None, part.records)])
                 for name, value in _figures(summary).items() if summary.results and all(part.records) else ():
                     history.curves[name][series][point] = value
                 weights = "checkpoint files" if part.setting.step else summary.weights
@@ -76,35 +102,88 @@ class History:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in dict.fromkeys([*catalogue().figures, *self.curves]) if name in self.curves]
+        names = [
+            name for name in dict.fromkeys([*HEADLINES, *catalogue().figures, *self.curves]) if name in self.curves
+        ]
+        return [QUALITY, *names] if self.qualities.keys() & set(self.points) else names
 
     @property
-    def charts(self) -> dict[str, Figure]:
+    def leading(self) -> list[str]:
+        """The figures whose charts are worth a look at once."""
+        return [name for name in self.names if name in HEADLINES and not self.is_flat(name)]
+
+    def is_flat(self, name: str) -> bool:
+        series = [list(by_point.values()) for by_point in self.curves.get(name, {}).values()]
+        return name != QUALITY and all(np.ptp(x) <= _least_change(name) * np.abs(x).max() for x in series)
+
+    def _values(self, name: str) -> Iterator[tuple[str, Any]]:
+        for series, by_point in self.curves.get(name, {}).items():
+            yield series, np.array([by_point.get(point, np.nan) for point in self.points])
+
+    def _jumps(self, name: str, values: Any) -> Iterator[tuple[int, int]]:
+        for index in steps(list(values), _least_change(name)):
+            yield int(np.flatnonzero(np.isfinite(values[:index]))[-1]), index
+
+    def changes(self, point: str) -> list[tuple[str, str]]:
+        """The leading figures that jump at a point, each with its tone. The largest jump stands for all series."""
+        found = []
+        for name in self.leading:
+            jumps = [
+                (values[start], values[end])
+                for _, values in self._values(name)
+                for start, end in self._jumps(name, values)
+                if self.points[end] == point
+            ]
+            if jumps:
+                before, after = max(jumps, key=lambda jump: abs(jump[1] - jump[0]))
+                found.append((f"{_title(name)}: {figure(before)} → {figure(after)}", tone(name, before, after)))
+        return found
+
+    def charts(self, names: Sequence[str]) -> dict[str, Figure]:
         with rc_context(STYLE):
-            charts = {name: Figure((4.2, 2.6), layout="constrained") for name in self.names}
+            charts = {name: Figure((4.2, 2.8), layout="constrained") for name in names}
             for name, chart in charts.items():
                 self.draw(name, chart.subplots())
         return {_title(name): chart for name, chart in charts.items()}
 
+    @property
+    def flat(self) -> list[str]:
+        return [_title(name) for name in self.names if self.is_flat(name)]
+
+    @property
+    def lesser(self) -> list[str]:
+        return [name for name in self.names if name not in HEADLINES and not self.is_flat(name)]
+
     def draw(self, name: str, axes: Axes) -> None:
-        legend, is_noisy = self.legend, _described(name)[1] in ("s", "MiB")
-        for series, by_point in self.curves[name].items():
-            values = np.array([by_point.get(point, np.nan) for point in self.points])
-            axes.plot(
-                values, "o-", color=legend.get(series, GREY), markersize=3.5, linewidth=1.4, label=one_line(series)
-            )
-            for index in steps(list(values), is_noisy=is_noisy):
-                start = int(np.flatnonzero(np.isfinite(values[:index]))[-1])
-                axes.plot([start, index], values[[start, index]], color=RED, linewidth=2.2, zorder=2.1)
-                if not legend and len(axes.texts) < 3:
-                    axes.annotate(_short(series, 40), (index, values[index]), fontsize=7, ha="right", va="bottom")
+        self._draw_quality(axes) if name == QUALITY else self._draw_figure(name, axes)
         ticks = range(0, len(self.points), -(-len(self.points) // MAX_TICKS))
-        axes.set_xticks(ticks, [_short(self.points[tick], 22) for tick in ticks], rotation=35, ha="right")
+        axes.set_xticks(ticks, [_short(self.points[tick], 24) for tick in ticks], rotation=35, ha="right")
         axes.set_xlim(-0.3, len(self.points) - 0.7)
-        # From zero, so that rounding does not look like change.
-        low, high = axes.get_ylim()
-        axes.set_ylim(min(0.0, low), max(0.0, high) * 1.05 or 1.0)
         axes.grid(axis="y", color="#eceef2")
+
+    def _draw_figure(self, name: str, axes: Axes) -> None:
+        legend = self.legend
+        for series, values in self._values(name):
+            axes.plot(values, "o-", color=legend.get(series, GREY), markersize=3.5, label=one_line(series))
+            for start, end in self._jumps(name, values):
+                colour = TONES[tone(name, values[start], values[end])]
+                axes.plot([start, end], values[[start, end]], color=colour, linewidth=5, alpha=0.55, zorder=1.9)
+                if not legend and len(axes.texts) < 3:
+                    axes.annotate(_short(series, 40), (end, values[end]), fontsize=7, ha="right", va="bottom")
+        if name.startswith("contracts_"):
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        else:  # From zero, so that rounding does not look like change.
+            low, high = axes.get_ylim()
+            axes.set_ylim(min(0.0, low), max(0.0, high) * 1.05 or 1.0)
+
+    def _draw_quality(self, axes: Axes) -> None:
+        axes.axhline(0, color=GREY, linewidth=1)
+        axes.axhline(100 * max(quality.margin for quality in self.qualities.values()), color=GREY, linestyle="--")
+        for index, point in enumerate(self.points):
+            if quality := self.qualities.get(point):
+                colour = TONES[QUALITY_TONES[quality.verdict]]
+                axes.vlines(index, *(100 * np.clip(quality.interval, -1, 1 + abs(quality.change))), colour, linewidth=2)
+                axes.plot(index, 100 * quality.change, "o", color=colour)
 
 
 def _figures(summary: Summary) -> dict[str, float]:
@@ -119,7 +198,7 @@ def _figures(summary: Summary) -> dict[str, float]:
 
 
 def _described(name: str) -> tuple[str, str]:
-    return OF_THE_RUN.get(name) or (catalogue().figure(name).label, catalogue().figure(name).unit)
+    return OWN.get(name) or (catalogue().figure(name).label, catalogue().figure(name).unit)
 
 
 def _title(name: str) -> str:
@@ -128,13 +207,14 @@ def _title(name: str) -> str:
 
 
 def _short(text: str, length: int) -> str:
-    return one_line(text if len(text) <= length else "…" + text[1 - length :])
+    """Subjects differ at their start, and paths at their end."""
+    half = length // 2
+    return one_line(text if len(text) <= length else f"{text[:half]}…{text[1 - half :]}")
 
 
-def chart(runs: Runs, figures: Sequence[str] = ()) -> Figure:
-    """Some figures, or all, side by side in one picture."""
-    history = History.of(runs)
-    names = [name for name in figures or history.names if name in history.curves]
+def chart(history: History, figures: Sequence[str] = ()) -> Figure:
+    """Some figures, or the leading ones, side by side in one picture."""
+    names = [name for name in figures or history.leading if name in history.names]
     columns = min(3, len(names)) or 1
     rows = -(-len(names) // columns) or 1
     with rc_context(STYLE):
@@ -147,6 +227,20 @@ def chart(runs: Runs, figures: Sequence[str] = ()) -> Figure:
     return picture
 
 
-def render_history(runs: Runs, title: str, outcomes: Mapping[str, GateOutcome] | None = None) -> str:
-    """`outcomes` are the gate's for those runs that were gated."""
-    return fill("history.html", title=title, labels=list(runs), outcomes=outcomes or {}, history=History.of(runs))
+def render_history(history: History, title: str, briefs: Mapping[str, Brief], problems: Sequence[str] = ()) -> str:
+    """`briefs` are those of the runs that were judged, by label. `problems` say why others were not."""
+    codes = {label: brief.exit_code for label, brief in briefs.items()}
+    failed, unsure = ([label for label in codes if codes[label] == code] for code in (1, 3))
+    verdicts = [f"FAILED at {some(failed)}."] if failed else []
+    verdicts += [f"COULD NOT TELL at {some(unsure)}."] if unsure else []
+    verdicts += [f"{count(len(problems), 'side')} could not be run."] if problems else []
+    return fill(
+        "history.html",
+        title=title,
+        verdict=" ".join(verdicts) or f"Passed at each of {count(len(briefs), 'step')}.",
+        exit_code=1 if failed else 3 if verdicts else 0,
+        problems=problems,
+        briefs=briefs,
+        history=history,
+        quality_tones=QUALITY_TONES,
+    )

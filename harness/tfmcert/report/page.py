@@ -13,7 +13,7 @@ from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.declarations import Plot, Sheet
 from tfmcert.measure.record import Record
 from tfmcert.measure.setting import SettingRun
-from tfmcert.report.gate import conclusion
+from tfmcert.report.brief import Brief
 from tfmcert.report.history import History
 from tfmcert.report.html import fill
 from tfmcert.report.summary import Summary, comparison
@@ -30,9 +30,9 @@ MAX_PANELS = 24
 """Plots are slow to draw, so only this many settings get their measurements' own, the failing ones first."""
 
 
-def render(outcome: GateOutcome, title: str, run: Sequence[SettingRun] = ()) -> str:
+def render(outcome: GateOutcome, brief: Brief, title: str, run: Sequence[SettingRun] = ()) -> str:
     """With the `run` behind the outcome, a series of checkpoints in it is drawn too."""
-    ordered = sorted(outcome.settings, key=lambda setting: not setting.failures)
+    ordered = sorted((s for s in outcome.settings if s.checks[0].key != "quality"), key=lambda s: not s.failures)
     sections = [_section(index, setting) for index, setting in enumerate(ordered)]
     verdicts = {section["summary"].verdict for section in sections}
     measured = {name for section in sections for name in section["summary"].figures}
@@ -40,9 +40,7 @@ def render(outcome: GateOutcome, title: str, run: Sequence[SettingRun] = ()) -> 
     return fill(
         "run.html",
         title=title,
-        passed=outcome.passed,
-        conclusion=conclusion(outcome),
-        failing=[setting for setting in ordered if setting.failures],
+        brief=brief,
         sections=sections,
         columns=[catalogue().figure(name) for name in HEADLINES if name in measured],
         compared=any(section["baseline"] for section in sections),
@@ -58,6 +56,7 @@ def _section(index: int, setting: SettingOutcome) -> dict[str, Any]:
     return {
         "anchor": f"setting-{index}",
         "setting": setting,
+        "exit_code": GateOutcome([setting]).exit_code,
         "summary": summary,
         "baseline": baseline,
         "checks": {check.key: check for check in setting.checks},

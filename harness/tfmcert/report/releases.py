@@ -1,102 +1,174 @@
-"""A comparison of releases, and a bisection, as text, JSON and Markdown."""
+"""A comparison of releases, and a bisection: as briefs, JSON and a page."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from tfmcert.compare.bisection import Bisection
 from tfmcert.compare.comparison import Comparison
+from tfmcert.compare.measuring import Measured
+from tfmcert.compare.repository import Commit, Repository, git
+from tfmcert.compare.sides import Checkout, Revision
 from tfmcert.compare.steps import Step
-from tfmcert.gate.outcome import Finding, SettingOutcome
+from tfmcert.errors import TfmcertError
+from tfmcert.gate.acceptance import as_toml
+from tfmcert.gate.outcome import Finding, by_cause
+from tfmcert.measure.options import Accepted
+from tfmcert.quality.result import PRECEDENCE
 from tfmcert.report import gate
-from tfmcert.report.text import count, literal, table_lines
+from tfmcert.report.answers import cost_ratio
+from tfmcert.report.brief import SHOWN, VERDICTS, Brief, Context, brief, removable
+from tfmcert.report.history import History, render_history
+from tfmcert.report.page import render
+from tfmcert.report.text import count, some
 
-HEADER = ["from", "to", "result", "failing", "fixed", "failing on both"]
-LISTED = 30
-"""So many findings of one kind are printed for a setting. The JSON has them all."""
+Key = TypeVar("Key")
 Outline = Iterator[tuple[int, str]]
 """Lines, each with its depth."""
 
 
-def rows(comparison: Comparison) -> list[list[str]]:
-    return [
-        [step.old, step.new, _result(step), *(str(len(found)) for found in (step.regressions, step.fixed, step.shared))]
+def step_briefs(comparison: Comparison, context: Context) -> dict[str, Brief]:
+    """By the newer side's label. `context.bisect` is the command without its repository and its ends."""
+    sides = {side.label: side for side in comparison.sides}
+    return {
+        step.new: brief(
+            step.outcome,
+            replace(context, bisect=_bisecting(context.bisect, sides[step.old], sides[step.new])),
+            f"from {step.old} to {step.new}",
+            step.quality,
+        )
+        for step in comparison.steps
+    }
+
+
+def _bisecting(command: Sequence[str], old: Measured, new: Measured) -> list[str]:
+    """The whole command, if the old side is a commit and several more lead to the new one."""
+    good, bad = old.side, new.side
+    if not (isinstance(good, Revision) and isinstance(bad, Revision | Checkout) and bad.repository == good.repository):
+        return []
+    repository = good.repository
+    with suppress(TfmcertError):
+        last = bad.commit if isinstance(bad, Revision) else repository.commit("HEAD")
+        between = git(repository.top, "rev-list", "--max-count=2", last.hash, "--not", good.commit.hash, "--").split()
+        if between[1:] and repository.is_ancestor(good.commit, last):
+            folder = repository.top / repository.prefix
+            where = [] if folder.samefile(os.curdir) else ["--repo", str(folder)]
+            return [*command, *where, "--good", good.commit.short, "--bad", last.short]
+    return []
+
+
+def briefs(comparison: Comparison, by_step: dict[str, Brief]) -> list[Brief]:
+    """That of the one step. Or one of the whole history, and then those of the steps that did not pass."""
+    notes = [*_problems(comparison), *removable(_unused(comparison))]
+    if len(comparison.sides) == 2 and by_step:
+        (only,) = by_step.values()
+        return [replace(only, notes=[*only.notes, *notes])]
+    code = comparison.exit_code if comparison.exit_code in VERDICTS else TfmcertError.exit_code
+    failed = [label for label, found in by_step.items() if found.exit_code == 1]
+    what = {
+        0: f"no finding in {count(len(by_step), 'step')}",
+        1: f"{len(failed)} of {count(len(by_step), 'step')}, at {some(failed)}",
+        3: "the sides could not all be compared",
+    }[code]
+    outcomes = {f"{step.old} -> {step.new}": _in_a_line(step, by_step[step.new]) for step in comparison.steps}
+    quiet = [name for name, line in outcomes.items() if line == "passed"]
+    notes += [f"Passed with nothing to report: {some(quiet, SHOWN)}."] if quiet else []
+    eventful = {name: line for name, line in outcomes.items() if name not in quiet}
+    # A pass says what was checked, so the last step stands for them all.
+    shown = [found for found in by_step.values() if found.exit_code] or list(by_step.values())[-1:]
+    return [Brief(code, f"{VERDICTS[code]}: {what}.", eventful, notes=notes), *shown]
+
+
+def _in_a_line(step: Step, found: Brief) -> str:
+    parts = [VERDICTS[found.exit_code].lower(), some(item.check.key.removeprefix("contracts.") for item in found.items)]
+    parts += [found.fixed and f"fixed {found.fixed}", f"quality {step.quality.verdict}" if step.quality else ""]
+    return "; ".join(filter(None, parts))
+
+
+def _problems(comparison: Comparison) -> list[str]:
+    return [f"{side.label} {side.problem}" for side in comparison.sides if side.problem]
+
+
+def _unused(comparison: Comparison) -> list[Accepted]:
+    """An entry may be meant for what could not be compared."""
+    if _problems(comparison) or any(step.undecided for step in comparison.steps):
+        return []
+    first, *others = (step.outcome.unused for step in comparison.steps)
+    return [entry for entry in first if all(entry in unused for unused in others)]
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    steps = [
+        {"old": step.old, "new": step.new}
+        | {kind: gate.findings_json(getattr(step, kind)) for kind in ("failures", "fixed", "shared")}
+        | _answers_json([step])
+        | gate.as_json(step.outcome)
         for step in comparison.steps
     ]
+    return {
+        "passed": comparison.passed,
+        "exit_code": comparison.exit_code,
+        "first_layer": comparison.first_layer,
+        **_answers_json(comparison.steps),
+        "removable": [entry.model_dump(exclude_none=True) for entry in _unused(comparison)],
+        "sides": [{"name": s.label, "error": s.problem, "installed": s.installed} for s in comparison.sides],
+        "steps": steps,
+    }
 
 
-def _result(step: Step) -> str:
-    return "passed" if step.outcome.passed else "FAILED" if step.regressions else "undecided"
+def _answers_json(steps: list[Step]) -> dict[str, Any]:
+    qualities = [step.quality for step in steps if step.quality]
+    quality = min(qualities, key=lambda found: PRECEDENCE.index(found.verdict), default=None)
+    outcomes = [step.outcome for step in steps]
+    return {
+        "quality": quality.as_json() if quality else None,
+        "cost": {name: cost_ratio(outcomes, f"cost.{name}") for name in ("flops_ratio", "peak_ratio")},
+        "accept": "".join(map(as_toml, outcomes)),
+    }
 
 
-def conclusion(comparison: Comparison) -> str:
-    if failed := comparison.failed:
-        checks, steps = sum(len(step.regressions) for step in failed), comparison.steps
-        where = f"in {len(failed)} of {len(steps)} steps" if steps[1:] else f"from {steps[0].old} to {steps[0].new}"
-        return f"FAILED: {count(checks, 'check')} {where}."
-    if not comparison.passed:
-        return "NOT PASSED: the sides could not all be compared."
-    shared = len(comparison.steps[-1].shared)
-    caveat = f" The last two sides share {count(shared, 'failure')}." if shared else ""
-    return f"Passed: no check newly fails, and no output moved beyond its tolerance.{caveat}"
+def page(comparison: Comparison, by_step: dict[str, Brief], model: str) -> str:
+    if len(comparison.sides) == 2:
+        return render(comparison.steps[0].outcome, briefs(comparison, by_step)[0], model, comparison.sides[1].run)
+    titles = distinct({side.label: _title(side) for side in comparison.sides})
+    runs = {titles[side.label]: side.run for side in comparison.sides if side.run}
+    qualities = {titles[step.new]: step.quality for step in comparison.steps if step.quality}
+    titled = {titles[label]: found for label, found in by_step.items()}
+    return render_history(History.of(runs, qualities), model, titled, _problems(comparison))
 
 
-def _outline(comparison: Comparison) -> Outline:
-    yield from ((0, f"{side.label} {side.problem}") for side in comparison.sides if side.problem)
-    for step in comparison.steps:
-        yield 0, f"{step.old} -> {step.new}: {_result(step)}"
-        for setting in step.outcome.settings:
-            if lines := list(_about_setting(step, setting, is_last=step is comparison.steps[-1])):
-                yield 1, f"{setting.name} ({setting.weights})"
-                yield from lines
-        changes = dict.fromkeys(change for setting in step.outcome.settings for change in setting.differences.changes)
-        yield from ((1, f"differs in {change}") for change in changes)
+def _title(measured: Measured) -> str:
+    side = measured.side
+    return commit_title(side.repository, side.commit) if isinstance(side, Revision) else measured.label
 
 
-def _about_setting(step: Step, setting: SettingOutcome, is_last: bool) -> Outline:
-    for heading, found in ("fails", step.failures), ("fixed; it was", step.fixed):
-        yield from _listed(2, heading, [finding for finding in found if finding.setting == setting.name])
-    if setting.location:
-        yield from ((2, line) for line in setting.location.explain())
-    if is_last and (shared := [finding.check.name for finding in step.shared if finding.setting == setting.name]):
-        more = f", and {len(shared) - LISTED} more" if shared[LISTED:] else ""
-        yield 2, f"fails on both sides: {', '.join(shared[:LISTED])}{more}"
+def commit_title(repository: Repository, commit: Commit) -> str:
+    """Its tag, or else its subject."""
+    return git(repository.top, "tag", "--points-at", commit.hash).partition("\n")[0] or commit.subject or commit.short
+
+
+def distinct(titles: dict[Key, str]) -> dict[Key, str]:
+    """Titles that several keys share are numbered."""
+    order = list(titles.values())
+    return {
+        key: f"{title} ({order[: index + 1].count(title)})" if order.count(title) > 1 else title
+        for index, (key, title) in enumerate(titles.items())
+    }
 
 
 def _listed(depth: int, heading: str, findings: Sequence[Finding]) -> Outline:
-    yield from ((depth, f"{heading}: {finding.check.message}") for finding in findings[:LISTED])
-    if findings[LISTED:]:
-        yield depth, f"and {len(findings) - LISTED} more, which --json lists"
+    causes = by_cause(findings)
+    for finding in causes[:SHOWN]:
+        likewise = f" (and {count(len(finding.others), 'more check')})" if finding.others else ""
+        yield depth, f"{heading}: {finding.check.message}{likewise}"
+    if causes[SHOWN:]:
+        yield depth, f"and {len(causes) - SHOWN} more, which --json lists"
 
 
 def _indented(outline: Outline) -> list[str]:
     return [line for depth, text in outline for line in (["", text] if depth == 0 else ["  " * depth + text])]
-
-
-def explanation(comparison: Comparison) -> list[str]:
-    return _indented(_outline(comparison))
-
-
-def markdown(comparison: Comparison) -> str:
-    lines = [f"### tfmcert compare. {literal(conclusion(comparison))}", ""]
-    lines += [*table_lines(HEADER, rows(comparison)), ""] if comparison.steps else []
-    lines += [f"{'  ' * depth}- {literal(text)}" for depth, text in _outline(comparison)]
-    return "\n".join(lines) + "\n\n"
-
-
-def as_json(comparison: Comparison) -> dict[str, Any]:
-    sides = [{"name": side.label, "error": side.problem, "installed": side.installed} for side in comparison.sides]
-    steps = [
-        {"old": step.old, "new": step.new}
-        | {kind: _findings(getattr(step, kind)) for kind in ("failures", "fixed", "shared")}
-        | gate.as_json(step.outcome)
-        for step in comparison.steps
-    ]
-    return {"passed": comparison.passed, "first_layer": comparison.first_layer, "sides": sides, "steps": steps}
-
-
-def _findings(findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    return [{"setting": finding.setting, **asdict(finding.check)} for finding in findings]
 
 
 def bisection_lines(found: Bisection) -> list[str]:
@@ -119,9 +191,9 @@ def _bisection_outline(found: Bisection) -> Outline:
     if found.oldest_bad.first_layer:
         yield 1, f"first layer: {found.oldest_bad.first_layer}"
     if found.later:
-        keys = list(dict.fromkeys(finding.check.key for finding in found.later))
-        yield 0, f"Other commits broke {count(len(keys), 'more check')}; follow one with --only:"
-        yield from ((1, key) for key in keys[:LISTED])
+        keys = list(dict.fromkeys(finding.check.key for finding in by_cause(found.later)))
+        yield 0, f"Other commits broke {count(len(keys), 'more thing')}; follow one with --only:"
+        yield from ((1, key) for key in keys[:SHOWN])
 
 
 def bisection_json(found: Bisection) -> dict[str, Any]:
@@ -130,7 +202,7 @@ def bisection_json(found: Bisection) -> dict[str, Any]:
         "subject": found.commit and found.commit.subject,
         "suspects": [commit.hash for commit in found.suspects],
         "first_layer": found.oldest_bad.first_layer,
-        "broken": _findings(found.oldest_bad.broken),
-        "later": _findings(found.later),
+        "broken": gate.findings_json(found.oldest_bad.broken),
+        "later": gate.findings_json(found.later),
         "tried": [{"commit": t.commit.hash, "mark": t.mark, "reason": t.reason or None} for t in found.trials],
     }

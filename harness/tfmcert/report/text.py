@@ -1,4 +1,4 @@
-"""Small pieces of wording."""
+"""Text that stays text: in a terminal, in a CI log and in Markdown."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -28,8 +28,16 @@ def figure(value: float | None) -> str:
     return f"{value:.0f}" if value == round(value) or abs(value) >= 1000 else f"{value:#.3g}".removesuffix(".")
 
 
-# MERGED
-# Markdown in which names from users' files stay text.
+def some(names: Iterable[str], most: int = 3) -> str:
+    """The first few distinct names, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if distinct[most:] else "")
+
+
+def code(text: str) -> str:
+    """A Markdown code span that nothing in the text can end."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(printable(text).splitlines())} {fence}"
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

@@ -1,23 +1,22 @@
 """`tfmcert compare`."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic_core import to_json
 
 from tfmcert.cli import options as o
 from tfmcert.cli import sides as s
-from tfmcert.cli.terminal import note, print_json, print_table, say
+from tfmcert.cli.terminal import note, print_json, say
 from tfmcert.errors import InputError
-
-if TYPE_CHECKING:
-    from tfmcert.compare.comparison import Comparison
 
 MAX_SIDES = 200
 
 
 def compare(
+    invocation: typer.Context,
     model: o.ModelName,
     sides: Annotated[
         list[str],
@@ -51,6 +50,7 @@ def compare(
     from tfmcert.compare.measuring import Measurer
     from tfmcert.compare.sides import Checkpoint, parse_side
     from tfmcert.report import releases as formats
+    from tfmcert.report.brief import Context
     from tfmcert.store.files import append_text, write_text
 
     folder = out or cache.location("comparisons", [Path.cwd(), model, sides, weights, grid])
@@ -65,28 +65,33 @@ def compare(
 
     report = folder / output.REPORT if found.steps else None
     summary = formats.as_json(found) | {"report": report and str(report)}
+    context = Context(
+        folder / output.SCRIPTS, True, grid, ["tfmcert", "bisect", model, *_options_for_bisect(invocation)]
+    )
+    by_step = formats.step_briefs(found, context)
+    briefs = formats.briefs(found, by_step)
     if as_json:
         print_json(summary)
     else:
-        if found.steps:
-            print_table(formats.HEADER, formats.rows(found), names=3)
-        say(*formats.explanation(found), "", formats.conclusion(found))
+        say(*[line for brief in briefs for line in ("", *brief.lines())][1:])
     output.write_runs(folder, found.sides)
     write_text(folder / output.SUMMARY, to_json(summary, indent=2, inf_nan_mode="null").decode())
+    for brief in by_step.values():
+        brief.write_scripts()
     if markdown:
-        append_text(markdown, formats.markdown(found))
+        append_text(markdown, "".join(brief.markdown("compare") for brief in briefs))
     if report:
-        write_text(report, _page(found, model))
+        write_text(report, formats.page(found, by_step, model))
         note(f"wrote {report}")
     raise typer.Exit(found.exit_code)
 
 
-def _page(found: "Comparison", model: str) -> str:
-    from tfmcert.report.history import render_history
-    from tfmcert.report.page import render
-
-    if len(found.sides) == 2:
-        (step,) = found.steps
-        return render(step.outcome, f"{model}, from {step.old} to {step.new}", found.sides[1].run)
-    runs = {side.label: side.run for side in found.sides if side.run}
-    return render_history(runs, model, {step.new: step.outcome for step in found.steps})
+def _options_for_bisect(invocation: typer.Context) -> Iterator[str]:
+    """The options that were given here, and that say to `bisect` what to measure."""
+    group: Any = invocation.find_root().command
+    shared = {option.name for option in group.commands["bisect"].params} - {"model", "as_json", "fresh"}
+    for option in invocation.command.params:
+        given = invocation.params[str(option.name)] if option.name in shared else None
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value not in (None, option.default):
+                yield from option.opts[:1] if value is True else [option.opts[0], str(value)]

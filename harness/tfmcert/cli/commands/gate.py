@@ -7,8 +7,8 @@ import typer
 
 from tfmcert.cli import options as o
 from tfmcert.cli.running import gate_folder
-from tfmcert.cli.terminal import note, print_json, print_table, say
-from tfmcert.errors import InputError
+from tfmcert.cli.terminal import note, print_json, say
+from tfmcert.errors import InputError, UnavailableError
 
 
 def gate(
@@ -28,6 +28,7 @@ def gate(
 ) -> None:
     """Fail if a run misses its thresholds or has drifted from its baseline."""
     from tfmcert.report import gate as formats
+    from tfmcert.report.brief import Context, brief
     from tfmcert.store.baselines import write_baseline
     from tfmcert.store.files import append_text, write_text
 
@@ -38,19 +39,21 @@ def gate(
     outcome = gate_folder(folder, None if update_baseline else baseline, summary_only, against)
     if baseline and baseline.resolve() == folder.resolve() and any(s.baseline == s.records for s in outcome.settings):
         raise InputError(f"{folder} is its own baseline, so nothing could drift; give an earlier run or a file")
+    found = brief(outcome, Context(folder / "scripts"))
     if junit:
         write_text(junit, formats.junit(outcome))
     if markdown:
-        append_text(markdown, formats.markdown(outcome))
+        append_text(markdown, found.markdown("gate"))
     if as_json:
         print_json(formats.as_json(outcome))
     else:
-        print_table(formats.HEADER, formats.rows(outcome), names=4)
-        say(*formats.explanation(outcome), "", formats.conclusion(outcome))
+        say(*found.lines())
+    try:
+        found.write_scripts()
+    except UnavailableError as error:  # The verdict stands, though the folder may be read-only.
+        note(f"warning: {error}")
     if update_baseline and baseline:
         if outcome.passed:
             write_baseline(outcome.records, baseline)
-        note(
-            f"wrote {baseline}" if outcome.passed else f"{baseline} was left alone: a failing run cannot be a baseline"
-        )
+        note(f"wrote {baseline}" if outcome.passed else f"{baseline} was left alone: this run did not pass")
     raise typer.Exit(outcome.exit_code)
