@@ -24,6 +24,7 @@ INPUTS = Inputs(
     context_digest="0",
     options=OPTIONS,
     processor="chip",
+    kernels="wide",
     unknown=[],
 )
 

@@ -130,6 +130,22 @@ def test_a_run_is_not_its_own_baseline(cli, run):
     assert (result.code, "is its own baseline" in result.err) == (2, True)
 
 
+def test_a_baseline_does_not_grow_with_the_rows_and_holds_the_layers_once(cli, grid, tmp_path):
+    def stored(**changes):
+        cli("run", grid(method="sketch", products=8, **changes), "--out", tmp_path / "run")
+        cli("gate", tmp_path / "run", "--update-baseline --baseline", tmp_path / "baseline.json")
+        return json.loads((tmp_path / "baseline.json").read_text())["records"]
+
+    def numbers(value):
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+        return 1 if parts is None else sum(map(numbers, parts))
+
+    (first, second), (longer,) = stored(rows=12), stored(rows=48, contexts=1)
+    assert numbers(longer) == numbers(first)
+    assert first["result"]["readings"].keys() - second["result"]["readings"].keys() == {"layers", "tensors"}
+    assert first["result"]["details"] == {}
+
+
 def test_a_failure_names_what_differs(cli, grid, tmp_path):
     baseline = tmp_path / "baseline.json"
     cli("run", grid(contexts=1), "--out", tmp_path / "old")

@@ -48,7 +48,7 @@ def test_an_uncommitted_bug_fails_and_nothing_of_the_users_changes(
     )
 
     assert done.code == 1
-    assert "fails: queries/alone/plain is broken" in done.out
+    assert "1. queries/alone/plain is broken" in done.out
     assert "queries/alone/plain is broken" in (tmp_path / "summary.md").read_text()
     assert "queries/alone/plain is broken" in (tmp_path / "out/report.html").read_text()
     assert project.state() == before
@@ -114,7 +114,7 @@ def test_a_broken_release_passes_against_itself_and_is_measured_twice(cli, publi
     publish("toy", "1.0", toy(DEPENDS_ON_THE_BATCH))
     done = cli("compare toy:Toy toy==1.0 toy==1.0 --grid", grid)
     assert done.code == 0
-    assert "fails on both sides: queries/alone/plain" in done.out
+    assert "Failing on both sides, and no worse: queries/alone/plain" in done.out
     assert len(list((cache.root() / "runs").glob("*/run.json"))) == 2
 
 
@@ -138,7 +138,7 @@ def test_checkpoints_are_compared_on_the_installed_code(cli, project, forked, gr
     grid.write_text("models = ['other']\ndatasets = ['diabetes']\nrows = 16\ncontexts = 1\nqueries = 1")
     done = cli("compare smoother:ADAPTER a.pt b.pt --grid", grid)
     assert done.code == 1
-    assert re.search(r"differs in weights: file a\.pt.* -> file b\.pt", done.out)
+    assert re.search(r"What differs: weights: file a\.pt.* -> file b\.pt", done.out)
 
 
 def test_a_bare_estimator_is_measured_again_since_it_may_read_anything(cli, project, toy, grid, forked, monkeypatch):

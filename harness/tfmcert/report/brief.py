@@ -103,10 +103,8 @@ class Brief:
 
     @property
     def _unshown(self) -> list[str]:
-        rest = self.items[SHOWN:]
-        return (
-            [f"The report has {count(len(rest), 'more finding')}: {some(i.check.name for i in rest)}."] if rest else []
-        )
+        rest = [item.check.name for item in self.items[SHOWN:]]
+        return [f"The report has {count(len(rest), 'more finding')}: {some(rest)}."] if rest else []
 
 
 def _paragraph(lines: list[str]) -> list[str]:
@@ -224,9 +222,7 @@ def _if_meant(outcome: GateOutcome, context: Context, accept: str) -> str:
         where = f"append this to {context.grid}" if context.grid else "save this as a file, and give it as --grid"
         return f"If the change is meant, {where}:"
     # A run that fails on its own cannot become a baseline.
-    is_drift = all(
-        f.check.change in ("moved", "missing") or f.check.kind == contracts.REFUSED for f in outcome.failures
-    )
+    is_drift = all(topic(finding.check) in ("moved", "missing", "refused", "cost") for finding in outcome.failures)
     if outcome.exit_code == 1 and is_drift and not context.is_comparison:
         return "If the change is meant, make this run the baseline with --update-baseline."
     return ""
