@@ -1,25 +1,29 @@
-# Compares each pull request with its base. Both are measured in one job, so no baseline crosses machines.
+# Compares each pull request with its base, each push with what it replaced, and each tag with the one before.
+# Both sides are measured in one job, so no baseline crosses machines. Nothing is cached: any pull request, a fork's
+# too, could read a cached checkpoint.
 name: tfmcert
 
 on:
   pull_request:
-  # A cache that a pull request saves serves that one alone. One saved on the default branch serves them all.
   push:
     branches: [main, master]
+    tags: ["**"]
 
 permissions:
   contents: read
 
 concurrency:
-  group: tfmcert-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+  group: tfmcert-${{ github.event.pull_request.number || github.run_id }}
+  cancel-in-progress: true
 
 env:
   # Where pip finds tfmcert, as git+URL@COMMIT.
   TFMCERT: ""
 
 jobs:
-  compare:
+  # On small weights that need no download and no secret, so that a fork's pull request runs as any other.
+  pull-request:
+    if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -27,29 +31,72 @@ jobs:
         with:
           fetch-depth: 0 # For the base, and for the tags that a version may be made from.
           persist-credentials: false
+          submodules: recursive
+          lfs: false # Make it true if the model reads files that Git LFS keeps.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      # Any pull request, a fork's too, can read this cache. It holds checkpoints alone, and no token.
-      - uses: actions/cache@v5
-        with:
-          path: ${{ runner.temp }}/checkpoints
-          key: tfmcert-checkpoints-${{ hashFiles('gate.toml') }}
+      # The runner has no GPU, and torch's CUDA build would take several GB of its disk.
       - name: Install
         run: |
-          python -m pip install "tfmcert[openml] @ ${TFMCERT:?set TFMCERT at the top of this workflow}"
+          python -m pip install uv
+          uv pip install --system --no-cache --torch-backend cpu \
+            "tfmcert[openml] @ ${TFMCERT:?set TFMCERT at the top of this workflow}"
           if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
-      # For a pull request, HEAD is its merge into the base, whose first parent is the base.
+      # HEAD is the pull request's merge into its base, whose first parent is the base.
       - name: Compare with the base
         run: >-
-          tfmcert compare tabicl-v2 .@HEAD^1 .@HEAD --grid gate.toml
+          tfmcert compare tabicl-v2 .@HEAD^1 .@HEAD --grid gate.toml --weights miniature
           --out "$RUNNER_TEMP/comparison" --markdown "$GITHUB_STEP_SUMMARY"
-        env:
-          HF_HUB_CACHE: ${{ runner.temp }}/checkpoints/hub
-          TABPFN_MODEL_CACHE_DIR: ${{ runner.temp }}/checkpoints/tabpfn
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
         with:
           name: tfmcert-comparison
+          path: ${{ runner.temp }}/comparison
+          overwrite: true
+
+  # On the weights that gate.toml names.
+  branch-or-release:
+    if: github.event_name == 'push' && !github.event.deleted
+    runs-on: ubuntu-latest
+    timeout-minutes: 360
+    # Each task has a runner of its own, whose disk then holds one checkpoint.
+    strategy:
+      fail-fast: false
+      matrix:
+        task: [regression, classification]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # For the base, and for the tags that a version may be made from.
+          persist-credentials: false
+          submodules: recursive
+          lfs: false # Make it true if the model reads files that Git LFS keeps.
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      # The runner has no GPU, and torch's CUDA build would take several GB of its disk.
+      - name: Install
+        run: |
+          python -m pip install uv
+          uv pip install --system --no-cache --torch-backend cpu \
+            "tfmcert[openml] @ ${TFMCERT:?set TFMCERT at the top of this workflow}"
+          if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
+      - name: Find the older side
+        run: |
+          if [ "$GITHUB_REF_TYPE" = tag ]; then OLD=$(git describe --tags --abbrev=0 HEAD^1) || OLD=HEAD^1; fi
+          git cat-file -e "$OLD^{commit}" || OLD=HEAD^1
+          git cat-file -e "$OLD^{commit}" || OLD=HEAD
+          echo "OLD=$OLD" >> "$GITHUB_ENV"
+        env:
+          OLD: ${{ github.event.before }}
+      - name: Compare with it
+        run: >-
+          tfmcert compare tabicl-v2 ".@$OLD" .@HEAD --grid gate.toml --task ${{ matrix.task }}
+          --out "$RUNNER_TEMP/comparison" --markdown "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v6
+        with:
+          name: tfmcert-comparison-${{ matrix.task }}
           path: ${{ runner.temp }}/comparison
           overwrite: true

@@ -115,7 +115,6 @@ class Adapter(ABC):
     gated_members: int | None = None
     """The size of ensemble to refit, where the default one costs too much."""
     token_variable: str | None = None
-    cache_variable: str | None = None
 
     # An adapter that knows its package's constructor can check options, and write the source of a call.
     class_prefix = ""

@@ -45,7 +45,7 @@ class TabPFN(Adapter):
     inference = MappingProxyType(dict(fit_mode=FIT_MODE))
     pinned_options = MappingProxyType(dict(inference_precision="float32"))
     has_distribution = has_presets = True
-    token_variable, cache_variable = "TABPFN_TOKEN", "TABPFN_MODEL_CACHE_DIR"
+    token_variable = "TABPFN_TOKEN"
 
     def __init__(self, generation: str) -> None:
         self.generation = generation
