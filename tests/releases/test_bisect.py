@@ -3,8 +3,14 @@
 import pytest
 
 from tfmcert.compare import bisection
+from tfmcert.compare.jobs import Job
+from tfmcert.compare.measuring import Measured, Measurer
+from tfmcert.compare.repository import Repository
+from tfmcert.measure.record import Inputs, Record, Result, Weights
+from tfmcert.measure.setting import Setting, SettingRun
 
 ALONE, REORDERED = "contracts.queries/alone/plain", "contracts.queries/reordered/plain"
+NO_GAP = dict(gap=None, tolerance=None, script="")
 BUG = "p + 0.1 * (len(p) == 1)"
 
 
@@ -12,18 +18,18 @@ def test_the_first_bad_commit_is_found_past_crashes_and_an_interruption(cli, pro
     answers = ["p", "p + 0", "1 / 0", "(", "p * 1", BUG, f"{BUG} + 0.1 * (p[1:2] == p[2:3]).any()"]
     commits = [project.commit(toy(answer), f"::error::$(touch {step})") for step, answer in enumerate(answers)]
     project.write({"toy_parts.py": "unfinished work"})
-    before, judge = project.state(), bisection._judged
+    before, judge = project.state(), bisection._Search._judged
     command = "bisect toy:Toy --bad main --good", commits[0], "--repo", project.folder, "--grid", grid
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(bisection, "_judged", interrupt)
+    monkeypatch.setattr(bisection._Search, "_judged", interrupt)
     stopped = cli(*command)
     assert stopped.code == 130
     assert "the same command resumes" in stopped.err
 
-    monkeypatch.setattr(bisection, "_judged", judge)
+    monkeypatch.setattr(bisection._Search, "_judged", judge)
     done = cli(*command, "--json")
     assert (done.code, done.json["commit"]) == (0, commits[5])
     assert [[finding["key"] for finding in done.json[kind]] for kind in ("broken", "later")] == [[ALONE], [REORDERED]]
@@ -50,6 +56,65 @@ def test_a_crash_is_sought_like_any_failure_and_another_crash_is_not_it(cli, pro
     commits = [project.commit(toy(answer)) for answer in ("p", "p.absent", "1 / 0")]
     done = cli("bisect toy:Toy --json --bad HEAD --good HEAD~2 --repo", project.folder, "--grid", grid)
     assert (done.code, done.json["commit"], done.json["suspects"]) == (3, None, [commits[2], commits[1]])
+
+
+def bisected(cli, project, grid, good, *more):
+    return cli(f"bisect toy:Toy --json --bad HEAD --good {good} --repo", project.folder, "--grid", grid, *more)
+
+
+def test_no_commit_is_blamed_where_the_good_end_does_not_repeat_itself(cli, project, toy, grid, forked):
+    good = project.commit(toy("p + __import__('os').getpid()"))
+    project.commit({"notes.txt": ""})
+    done = bisected(cli, project, grid, good)
+    assert (done.code, done.json["commit"]) == (3, None)
+    assert "does not repeat itself" in done.json["doubt"]
+
+
+@pytest.fixture
+def scripted(project, monkeypatch):
+    """Bisects five commits with no process. `status(commit's number, repeat, is_narrowed)` is that of one contract."""
+    numbers = {project.commit({}): number for number in range(5)}
+    fields = dict(method="none", measurements="contracts", contexts=1)
+    whole = Setting(model="toy:Toy", data="diabetes", label="diabetes", **fields)
+    monkeypatch.setattr(bisection, "only_these", lambda setting, *_: setting)
+
+    def run(status):
+        class Scripted(Measurer):
+            def __call__(self, side, job, repeat=0):
+                found = status(numbers[side.commit.hash], repeat, job.settings is not None)
+                statuses = {"tables/plain": "holds"} | ({"sought": found} if found else {})
+                readings = {name: {"status": status} for name, status in statuses.items()}
+                outcomes = [dict(name=name, status=status, detail="", **NO_GAP) for name, status in statuses.items()]
+                result = Result(readings={"contracts": readings}, details={"contract_outcomes": outcomes})
+                about = Weights(kind="none", description="")
+                inputs = Inputs(weights=about, packages={}, platform="", context_digest="", options={"method": "none"})
+                record = Record(model="toy:Toy", dataset="diabetes", context=0, inputs=inputs, result=result)
+                return Measured(side.label, [SettingRun(whole, [record])])
+
+        found = bisection.bisect(
+            Repository.around(project.folder), ("HEAD~4", "HEAD"), Job(model="toy:Toy"), Scripted()
+        )
+        return found.doubt or numbers[found.commit.hash]
+
+    return run
+
+
+def test_an_answer_stands_only_if_the_commit_and_its_parent_repeat_it(scripted):
+    def from_commit(first, repeated):
+        return lambda number, repeat, _: "broken" if number >= (repeated if repeat else first) else "holds"
+
+    assert scripted(from_commit(2, 2)) == 2
+    assert "is good when it is measured again" in scripted(from_commit(2, 3))
+    assert "is bad when it is measured again" in scripted(from_commit(2, 1))
+
+
+def test_a_failure_that_needs_the_other_contracts_is_sought_among_them_all(scripted):
+    assert scripted(lambda number, _, is_narrowed: "broken" if number >= 1 and not is_narrowed else "holds") == 1
+
+
+@pytest.mark.parametrize("statuses", [[None, None, "broken"], [None, "holds", "broken"]])
+def test_a_contract_that_older_commits_lack_is_followed(scripted, statuses):
+    assert scripted(lambda number, *_: statuses[min(number, 2)]) == 2
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_a_commit_is_measured_by_the_recipe_in_a_process_of_its_own(project, toy
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("PYTHONPATH", str(project.folder), prepend=os.pathsep)
     said = []
-    measured = Measurer(said.append)(parse_side(".@HEAD"), Job(model="toy:Toy"))
+    measured = Measurer(said.append)(parse_side(".@HEAD"), Job(model="toy:Toy", counts=False))
     crashes = [crash(setting).message for setting in gate(measured.run).settings]
     assert len(crashes) == 2
     assert all("to float: 'committed'" in message for message in crashes)
@@ -88,7 +88,9 @@ def test_time_and_memory_are_measured_in_turns_and_gated_as_ratios(grid):
             return Measured(side.label, [SettingRun(setting, [record])])
 
     sides = [Checkpoint(label, label) for label in seconds]
-    found = compare(sides, Job(model="toy:Toy", grid=grid), Scripted(), {"predict_seconds": 1.5, "peak_memory": 1.1})
+    found = compare(
+        sides, Job(model="toy:Toy", grid=grid, counts=False), Scripted(), {"predict_seconds": 1.5, "peak_memory": 1.1}
+    )
     assert order[2:] == [(label, True) for label in ("old", "new", "new", "old", "old", "new")]
     assert [(f.check.key, f.check.value) for f in found.steps[0].failures] == [("cost.predict_seconds", 2.0)]
     assert found.exit_code == 1
@@ -208,10 +210,17 @@ def test_code_from_outside_the_side_is_noticed(project, another_project, toy, gr
         ("toy==1 toy==2 --grid gone.toml", "no grid file"),
         ("toy==1 toy==2 --out .", "holds other files"),
         ("toy==1 toy", "neither a path"),
+        ("toy==1 toy==2 --data visits.csv --target costs", "did you mean 'cost'"),
+        ("toy==1 toy==2 --data few.csv", "few.csv is too small"),
+        ("toy==1 toy==2 --data gone.csv", "no such file"),
+        ("toy==1 toy==2 --target cost", "give that too"),
+        ("toy==1 toy==2 --task regresion", "did you mean 'regression'"),
+        ("toy==1 toy==2 --grid visits.csv", "not valid TOML"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_installed(cli, arguments, cause, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_bad_input_is_refused_before_anything_is_installed(cli, arguments, cause, visits, monkeypatch):
+    monkeypatch.chdir(visits.parent)
+    Path("few.csv").write_text("\n".join(visits.read_text().splitlines()[:9]))
     done = cli("compare toy:Toy", arguments)
     assert done.code == 2
     assert cause in done.err
@@ -261,3 +270,40 @@ def test_no_child_outlives_a_parent_that_is_killed(stubborn, ending):
         parent.send_signal(ending)
     for pid in family:
         wait_until_gone(pid)
+
+
+@pytest.fixture
+def visits(tmp_path):
+    """A user's table with strings, flags, dates and gaps."""
+    rows = [
+        f"{n % 7 or ''},{'ab'[n % 2]},{n % 3 == 0},2024-01-{n % 28 + 1:02},{n * n % 11}.5,w{n % 2}" for n in range(30)
+    ]
+    (tmp_path / "visits.csv").write_text("\n".join(["age,kind,paid,day,cost,ward", *rows]))
+    return tmp_path / "visits.csv"
+
+
+@pytest.mark.parametrize(("target", "task"), [("cost", "regression"), ("ward", "classification")])
+def test_a_users_table_is_added_for_the_task_of_its_target(visits, target, task):
+    job = Job(model="tabicl-v2", weights="miniature", options={"n_estimators": 2})
+    *recipe, added = settings_of(job.model_copy(update={"data": str(visits), "target": target}))
+    assert recipe == settings_of(job)
+    assert (added.known_task, added.data, added.target, added.wanted) == (task, str(visits), target, {"contracts"})
+    assert all(setting.estimator["n_estimators"] == 2 for setting in (*recipe, added))
+
+
+def test_a_checkpoint_may_be_a_classifiers(tmp_path):
+    (tmp_path / "own.ckpt").touch()
+    settings = settings_of(Job(model="tabicl-v2", weights=str(tmp_path / "own.ckpt"), task="classification"))
+    assert {(setting.task, setting.weights) for setting in settings} == {("classification", str(tmp_path / "own.ckpt"))}
+
+
+def test_the_cost_is_counted_unless_that_is_turned_off(grid):
+    jobs = Job(model="tabicl-v2", grid=grid), Job(model="tabicl-v2", weights="miniature", counts=False)
+    assert [sum("counts" in setting.wanted for setting in settings_of(job)) for job in jobs] == [1, 0]
+
+
+def test_sides_of_different_tasks_are_refused(cli, project, forked, grid):
+    files = ({"toy.py": f"from sklearn.dummy import Dummy{kind} as Toy"} for kind in ("Regressor", "Classifier"))
+    done = cli("compare toy:Toy", *(Path(f"{project.folder}@{project.commit(each)}") for each in files), "--grid", grid)
+    assert done.code == 2
+    assert "give sides of one task" in done.err

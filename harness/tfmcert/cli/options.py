@@ -87,7 +87,7 @@ def grid_changes(assignments: list[str] | None, weights: str | None) -> dict[str
 
 def _assigned(assignments: list[str] | None, usage: str) -> dict[str, Any]:
     """A dotted key reaches into a table, and later assignments win."""
-    from tfmcert.grid.schema import deep_union
+    from tfmcert.estimator import merged
 
     found: dict[str, Any] = {}
     for assignment in assignments or ():
@@ -100,7 +100,7 @@ def _assigned(assignments: list[str] | None, usage: str) -> dict[str, Any]:
             raise InputError(f"{usage}, not {assignment!r} ({error})") from error
         for name in reversed(key.split(".")):
             value = {name: value}
-        found = deep_union(found, value)
+        found = merged(found, value)
     return found
 
 

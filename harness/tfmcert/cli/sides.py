@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tfmcert.cli.options import estimator_options
 from tfmcert.cli.terminal import note
-from tfmcert.errors import InputError
+from tfmcert.errors import InputError, unknown
+from tfmcert.measure.vocabulary import TASKS
 
 if TYPE_CHECKING:
     from tfmcert.compare.jobs import Job
@@ -18,18 +20,52 @@ Weights = Annotated[
     typer.Option(help="pretrained, miniature, random or a path, for every side; by default the grid's, or pretrained."),
 ]
 Grid = Annotated[Path | None, typer.Option(help="A grid file, in place of the recipe that `init` writes.")]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help="A table of your own, to run the contracts on too.")]
+Task = Annotated[
+    str | None, typer.Option(help="Only regression or classification; also says which a checkpoint or --data is for.")
+]
+Counts = Annotated[bool, typer.Option(help="Count operations and tensor bytes, and fail if they grow.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Measure again what the cache holds.")]
 Timeout = Annotated[float | None, typer.Option(min=1, max=10**7, help="Give up on a side after so many seconds.")]
 
 
-def job_from(model: str, weights: str | None, grid: Path | None) -> "Job":
-    """Paths are made absolute, since a side may run in another folder."""
+def job_from(
+    model: str,
+    weights: str | None,
+    grid: Path | None,
+    options: list[str] | None,
+    task: str | None,
+    data: str | None,
+    target: str | None,
+    counts: bool,
+) -> "Job":
+    """What can be refused without a side is refused here. Paths are made absolute, since a side may run elsewhere."""
     from tfmcert.compare.jobs import Job
-    from tfmcert.grid.names import weights_from
+    from tfmcert.data.sources import load_raw_table
+    from tfmcert.grid.names import table_fields, weights_from
+    from tfmcert.grid.reading import read_keys
 
     if grid and not grid.is_file():
         raise InputError(f"there is no grid file {grid}")
-    return Job(model=model, weights=weights and weights_from(weights, Path()), grid=grid and grid.absolute())
+    if grid:
+        read_keys(grid)
+    if task and task.lower() not in TASKS:
+        raise unknown("task", task, TASKS)
+    if target is not None and data is None:
+        raise InputError("--target names a column of --data; give that too")
+    job = Job(
+        model=model,
+        weights=weights and weights_from(weights, Path()),
+        grid=grid and grid.absolute(),
+        options=estimator_options(options),
+        task=task and task.lower(),
+        data=None if data is None else table_fields(data, target, Path())["data"],
+        target=target,
+        counts=counts,
+    )
+    if job.data:
+        load_raw_table(job.data, target, job.task)
+    return job
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tfmcert.compare.costs import with_costs
 from tfmcert.compare.jobs import Job
@@ -17,6 +18,7 @@ from tfmcert.gate.judging import gate
 class Comparison:
     sides: list[Measured]
     steps: list[Step]
+    job: Job
 
     @property
     def passed(self) -> bool:
@@ -28,7 +30,7 @@ class Comparison:
 
     @property
     def exit_code(self) -> int:
-        """Where nothing regressed and yet it did not pass, that of bad input only if every side refused it."""
+        """A comparison that neither passed nor failed is undecided, or bad input if every side refused the job."""
         if self.passed or self.failed:
             return int(not self.passed)
         is_input = all(side.exit_code == InputError.exit_code for side in self.sides)
@@ -49,9 +51,10 @@ def compare(
     sides = [replace(s, label=f"{s.label} ({n + 1})") if n else s for s, n in zip(sides, repeats, strict=True)]
     measure, measured = measure.among(sides), list[Measured]()
     for side, repeat in zip(sides, repeats, strict=True):
-        measured.append(measure(side, job, repeat=repeat))
-        job = job.after(measured[-1].run) if measured[-1].run else job
-    if job.grid is None and any(isinstance(side, Checkpoint) for side in sides):
+        earlier = next((one.run for one in reversed(measured) if one.run), [])
+        measured.append(measure(side, job.after(earlier), repeat=repeat))
+    require_one_task(measured)
+    if job.is_recipe and any(isinstance(side, Checkpoint) for side in sides):
         measured = _in_common(measured)
     gated = {part.setting.name for side in measured for part in side.run}
     if ratios is not None:
@@ -64,7 +67,13 @@ def compare(
             steps.append(step(old, new, ratios=dict.fromkeys(timed, ratios or {})))
         if old is None or not all(map(crash, gate(new.run).settings)):
             old = new
-    return Comparison(measured, steps)
+    return Comparison(measured, steps, job)
+
+
+def require_one_task(sides: Sequence[Measured]) -> None:
+    for old, new in pairwise(side for side in sides if side.task):
+        if old.task != new.task:
+            raise InputError(f"{old.label} is for {old.task} and {new.label} for {new.task}; give sides of one task")
 
 
 def _in_common(measured: list[Measured]) -> list[Measured]:

@@ -19,7 +19,6 @@ from pathlib import Path
 
 from build import BuildBackendException, BuildException, ProjectBuilder, check_dependency
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from tfmcert.compare import cache
@@ -27,9 +26,8 @@ from tfmcert.compare.programs import call
 from tfmcert.compare.sides import Checkout, Checkpoint, Release, Revision, Side
 from tfmcert.compare.snapshots import gaps, snapshot
 from tfmcert.errors import UnavailableError
+from tfmcert.models.registry import REFUSED_RELEASES
 
-WITHOUT_TELEMETRY = SpecifierSet(">=8.1.0.dev0", prereleases=True)
-TELEMETRY = "tabpfn before 8.1 sends telemetry, so tfmcert does not run it"
 REQUIREMENTS = "requirements.txt"
 
 
@@ -246,7 +244,7 @@ def _prepared(
     wheel: Path | None, folders: list[Path], extras: Iterable[str] = (), listed: Path | None = None
 ) -> Environment:
     distribution = distribution_in(wheel) if wheel else None
-    _refuse_telemetry({distribution.name: distribution.version} if distribution else {})
+    _refuse_releases({distribution.name: distribution.version} if distribution else {})
     needed = _dependencies(distribution, extras) if distribution else []
     # The user's copy of the side, or of a dependency that is given by a URL, may bear the same version and be other
     # code. Pip would be content with it.
@@ -266,9 +264,10 @@ def _prepared(
 
     key = wheels, folders, sorted(extras), listed, underlying()
     environment = Environment(Overlay(cache.made_once("environments", key, install)), distribution, folders)
-    _refuse_telemetry(environment.added)
-    if environment.provides("tabpfn") and "tabpfn" not in map(str.lower, environment.added):
-        raise UnavailableError(f"its copy of tabpfn states no version, and {TELEMETRY}")
+    _refuse_releases(environment.added)
+    for name, (_, reason) in REFUSED_RELEASES.items():
+        if environment.provides(name) and name not in map(canonicalize_name, environment.added):
+            raise UnavailableError(f"its copy of {name} states no version, and {reason}")
     return environment
 
 
@@ -285,7 +284,7 @@ def _dependencies(distribution: metadata.Distribution, extras: Iterable[str]) ->
     return needed
 
 
-def _refuse_telemetry(versions: dict[str, str]) -> None:
+def _refuse_releases(versions: dict[str, str]) -> None:
     for name, version in versions.items():
-        if canonicalize_name(name) == "tabpfn" and version not in WITHOUT_TELEMETRY:
-            raise UnavailableError(f"it has tabpfn {version}; {TELEMETRY}")
+        if (rule := REFUSED_RELEASES.get(canonicalize_name(name))) and version not in rule[0]:
+            raise UnavailableError(f"it has {name} {version}; {rule[1]}")

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from tfmcert.grid.reading import read_keys
+from tfmcert.measure.declarations import Task
 from tfmcert.measure.record import Result
 from tfmcert.measure.setting import Setting, SettingRun
 
@@ -23,10 +25,22 @@ class Job(BaseModel):
     """None stands for the recipe."""
     options: dict[str, Any] = {}
     """The estimator's, on top of the grid's."""
+    task: Task | None = None
+    """The only one to measure."""
+    data: str | None = None
+    """A table of the user's, on which the contracts run too."""
+    target: str | None = None
+    counts: bool = True
+    """Whether the cost is counted, whatever the grid asks for."""
     settings: list[dict[str, Any]] | None = None
     """Settings that a side has already read, to measure in place of the grid."""
     earlier: dict[str, Result] = {}
     """What the side before gave, by setting. This side runs the same cases."""
+
+    @property
+    def is_recipe(self) -> bool:
+        """A grid that holds nothing but accepted changes adds them to the recipe."""
+        return self.grid is None or read_keys(self.grid).keys() == {"accept"}
 
     @classmethod
     def of(cls, settings: Sequence[Setting]) -> "Job":
@@ -41,5 +55,7 @@ class Job(BaseModel):
 class Receipt(BaseModel):
     modules: dict[str, str] = {}
     """The file of each module that was imported, or that the model's code imports when it needs it."""
+    task: Task | None = None
+    """The model's, if it can have only one."""
     error: str | None = None
     exit_code: int = 0

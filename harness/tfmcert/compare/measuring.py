@@ -32,6 +32,8 @@ class Measured:
     side: Side | None = None
     interpreter: Interpreter | None = None
     """Both are there whenever there is a run."""
+    task: str | None = None
+    """The model's, if it can have only one."""
 
     @property
     def baselines(self) -> Baselines:
@@ -81,9 +83,10 @@ class Measurer:
                 cache.discard(folder)
             receipt = self._run(interpreter, job, folder)
             if receipt.error:
-                return Measured(side.label, problem=f"could not be run: {receipt.error}", exit_code=receipt.exit_code)
+                problem = f"could not be run: {receipt.error}"
+                return Measured(side.label, problem=problem, exit_code=receipt.exit_code, task=receipt.task)
             run, installed = read_run(folder), environment.added
-            measured = Measured(side.label, run, None, receipt.exit_code, installed, side, interpreter)
+            measured = Measured(side.label, run, None, receipt.exit_code, installed, side, interpreter, receipt.task)
             if cause := _other_code(side, environment, receipt, measured.inputs):
                 cache.discard(folder)
                 return Measured(side.label, problem=f"is not what ran: {cause}", exit_code=TfmcertError.exit_code)

@@ -1,5 +1,6 @@
 """Running git, pip, build backends and a side's Python. No text is read by a shell, and no program outlives us."""
 
+import atexit
 import os
 import re
 import signal
@@ -38,7 +39,10 @@ class ProgramError(UnavailableError):
 def _watchdog() -> Popen[bytes]:
     """It has a session of its own, so that a signal to our whole process group spares it."""
     command = [sys.executable, "-P", "-m", watchdog.__name__]
-    return Popen(command, bufsize=0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+    process = Popen(command, bufsize=0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+    atexit.register(process.communicate)
+    atexit.register(process.kill)  # After an orderly end it has nothing to do.
+    return process
 
 
 @contextmanager

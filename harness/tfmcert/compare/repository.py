@@ -62,6 +62,9 @@ class Repository:
             raise InputError(f"{ref!r} is not one commit; give a tag, branch or hash")
         return Commit(full, git(self.top, "log", "-1", "--no-show-signature", "--format=%s", full, "--"))
 
+    def parents(self, commit: Commit) -> list[Commit]:
+        return list(map(self.commit, git(self.top, "rev-parse", f"{commit.hash}^@").split()))
+
     def is_ancestor(self, older: Commit, newer: Commit) -> bool:
         return not git(self.top, "rev-list", "-1", older.hash, "--not", newer.hash, "--")
 

@@ -13,16 +13,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from tfmcert.errors import InputError, TfmcertWarning, unknown
+from tfmcert.estimator import merged
 from tfmcert.grid.names import checkpoints, model_name, path_from, table_fields, weights_from
-from tfmcert.grid.schema import MAX_UNITS, NESTED, Dataset, Grid, Layer, Override, Variant, deep_union, nested_part
+from tfmcert.grid.schema import MAX_UNITS, NESTED, Dataset, Grid, Layer, Override, Variant, nested_part
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.measure.options import explain, spelling
 from tfmcert.measure.setting import Setting, warn_of_ignored
 from tfmcert.models.weights import RANDOM_RECIPES
 
-# MERGED
-# From a grid to its settings.
-
+MAX_BYTES = 2**20
 Place = tuple[str, str]
 """A model's name and a table's."""
 
@@ -44,11 +43,11 @@ def expand(grid: Grid, folder: Path) -> list[Setting]:
             group = []
             for table in tables[variant.name]:
                 layers = [grid, variant, *(override for scope, override in scopes if (model, table["label"]) in scope)]
-                merged: dict[str, Any] = reduce(deep_union, map(Layer.given, layers))  # Later layers win, key by key.
-                for position, fields in enumerate(_series(merged, model, folder)):
+                keys: dict[str, Any] = reduce(merged, map(Layer.given, layers))  # Later layers win, key by key.
+                for position, fields in enumerate(_series(keys, model, folder)):
                     setting = Setting(model=model, variant=variant.name, **table, **fields)
                     group.append((position, setting))
-                    written.append((setting, merged))
+                    written.append((setting, keys))
                     if (units := units + setting.contexts) > MAX_UNITS:
                         raise InputError(f"it asks for too many contexts in all: the limit is {MAX_UNITS}; split it")
             settings += [setting for _, setting in sorted(group, key=lambda entry: entry[0])]
@@ -91,9 +90,9 @@ def _distinct(kind: str, names: list[str]) -> list[str]:
     return names
 
 
-def _series(merged: dict[str, Any], model: str, folder: Path) -> Iterator[dict[str, Any]]:
+def _series(keys: dict[str, Any], model: str, folder: Path) -> Iterator[dict[str, Any]]:
     """A setting's fields for each checkpoint, random copy and combination of swept options."""
-    fields = {key: value for key, value in merged.items() if key not in ("copies", "sweep", "weights")}
+    fields = {key: value for key, value in keys.items() if key not in ("copies", "sweep", "weights")}
     beside = []
     for name, option in catalogue().options.items():
         if option.path == "file" and fields.get(name):
@@ -101,12 +100,12 @@ def _series(merged: dict[str, Any], model: str, folder: Path) -> Iterator[dict[s
         elif option.path == "weights" and fields.get(name):
             fields[name] = weights_from(fields[name], folder)
             beside.append(fields[name])
-    for step, weights in checkpoints(merged.get("weights", Layer().weights), model, folder).items():
+    for step, weights in checkpoints(keys.get("weights", Layer().weights), model, folder).items():
         if weights == "random" and "miniature" in beside:  # It is a copy of what it is set beside.
             weights = "random-miniature"
-        for seed in range(merged["copies"]) if merged.get("copies") and weights in RANDOM_RECIPES else [None]:
+        for seed in range(keys["copies"]) if keys.get("copies") and weights in RANDOM_RECIPES else [None]:
             own = {"weights": weights if seed is None else f"{weights}:{seed}", "copy_seed": seed, "step": step}
-            yield from (deep_union(fields | own, swept) for swept in _sweep(merged.get("sweep", {})))
+            yield from (merged(fields | own, swept) for swept in _sweep(keys.get("sweep", {})))
 
 
 def _sweep(options: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -116,27 +115,16 @@ def _sweep(options: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
         yield {"estimator": chosen, "swept": ", ".join(marks)}
 
 
-MAX_BYTES = 2**20
-
-
 def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | None = None) -> list[Setting]:
     """Paths in the file are relative to its own folder. `changes` set keys for the whole grid, its variants too."""
-    changes = {spelling(key): value for key, value in (changes or {}).items()}
+    return settings_from(read_keys(path), path, quick=quick, changes=changes)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"it is over {MAX_BYTES >> 20} MiB")
-        grid = Grid.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        if quick and grid.quick is None:
-            raise InputError("it has no [quick] table")
-        settings = expand(
-            _changed(grid.replacing(grid.quick or {}) if quick else grid, changes, path.parent), path.parent
-        )
-        if weights := changes.get("weights"):
-            _require_use(weights, settings, path.parent)
-        _warn_of_swept(changes.get("estimator", {}), settings)
-        return settings
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from error
+            raise InputError(f"{path}: it is over {MAX_BYTES >> 20} MiB")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read the grid file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -146,8 +134,31 @@ def read_grid(path: Path, *, quick: bool = False, changes: Mapping[str, Any] | N
     except tomllib.TOMLDecodeError as error:
         advice = "put text in straight quotes and a Windows path in single ones, and write decimals as in 0.3"
         raise InputError(f"{path} is not valid TOML: {error}; {advice}") from error
+
+
+def settings_from(
+    keys: dict[str, Any], path: Path | None, *, quick: bool = False, changes: Mapping[str, Any] | None = None
+) -> list[Setting]:
+    """`path` is the file that the keys came from, if they did."""
+    changes = {spelling(key): value for key, value in (changes or {}).items()}
+    folder, source = (path.parent, f"{path}: ") if path else (Path(), "")
+    try:
+        grid = Grid.model_validate(keys)
+        if quick and grid.quick is None:
+            raise InputError("it has no [quick] table")
+        settings = expand(_changed(grid.replacing(grid.quick or {}) if quick else grid, changes, folder), folder)
+        if weights := changes.get("weights"):
+            _require_use(weights, settings, folder)
+        _warn_of_swept(changes.get("estimator", {}), settings)
+        return settings
+    except ValidationError as error:
+        raise InputError(source + explain(error)) from error
+    except OSError as error:
+        raise InputError(f"{source}cannot read {error.filename}: {error.strerror}") from error
+    except RecursionError as error:
+        raise InputError(f"{source}it is nested too deeply to be a grid") from error
     except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{source}{error}") from error
 
 
 def _require_use(weights: str | list[str], settings: list[Setting], folder: Path) -> None:
@@ -174,7 +185,7 @@ def _changed(grid: Grid, changes: dict[str, Any], folder: Path) -> Grid:
     def swapped(layer: Layer) -> dict[str, Any]:
         fields = layer.model_dump(exclude_unset=True, exclude=changes.keys() - {"weights", *NESTED})
         same = (key for key in naming_weights if str(fields.get(key)).lower() == str(grid.weights).lower())
-        return deep_union(fields, nested_part(changes)) | dict.fromkeys(same, updated.weights)
+        return merged(fields, nested_part(changes)) | dict.fromkeys(same, updated.weights)
 
     variants = [swapped(variant) for variant in updated.variants]
     for variant, fields in zip(updated.variants, variants, strict=True):

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from jinja2 import Template
+import jinja2
 
 from tfmcert.errors import InputError
-from tfmcert.estimator import is_classifier, private_copy
+from tfmcert.estimator import Template
 from tfmcert.grid.names import model_name, path_from
 from tfmcert.measure.declarations import Task
 from tfmcert.models import registry
@@ -21,16 +21,18 @@ def table_for(task: Task) -> str:
     return "synthetic_mi" if task == "regression" else "synthetic_classes"
 
 
-def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = None) -> str:
-    """The grid's text. A path is written as it was given if the grid is for `folder`, and else in full."""
+def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = None, task: Task | None = None) -> str:
+    """The grid's text. A path is written as it was given if the grid is for `folder`, and else in full.
+
+    A path names the checkpoint of one task: a regressor's, unless `task` says otherwise.
+    """
     model = model_name(model)
     source = registry.imported(model) if registry.is_import(model) else registry.adapter_for(model)
     adapter = source if isinstance(source, Adapter) else None
     if adapter is None:
         if weights != "pretrained":
             raise InputError(f"{model} is an estimator, which brings its own weights; leave --weights out")
-        task: Task = "classification" if is_classifier(private_copy(source)) else "regression"
-        parts = {"estimator": True, "table": table_for(task)}
+        parts = {"estimator": True, "table": table_for(Template(source).task)}
     else:
         weights = weights.lower() if is_keyword(weights) else _path(weights, folder)
         if weights in ("miniature", RELEASED_PRESETS) and not has_miniature(model):
@@ -38,7 +40,7 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
         parts = {
             "table": table_for("regression"),
             "deployed": type(adapter).load_default is not Adapter.load_default,
-            "classifier": _classifier_weights(model, adapter, weights),
+            "classifier": _classifier_weights(model, adapter, weights, task),
             "trained": model in registry.BUILT_IN and weights in KEYWORDS,
             "presets": adapter.has_presets and weights == "miniature",
             "large": adapter.has_presets and weights in ("miniature", RELEASED_PRESETS),
@@ -47,7 +49,7 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
             "pinned": adapter.pinned_options,
         }
     # A string or a list of them in JSON is one in TOML too.
-    template = Template(TEMPLATE.read_text(encoding="utf-8"), trim_blocks=True, keep_trailing_newline=True)
+    template = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), trim_blocks=True, keep_trailing_newline=True)
     return template.render(parts, model=model, weights=weights, classes=table_for("classification"), toml=_toml)
 
 
@@ -62,7 +64,7 @@ def _path(given: str, folder: Path | None) -> str:
     return given if folder else str(path)
 
 
-def _classifier_weights(model: str, adapter: Adapter, weights: str) -> str | None:
+def _classifier_weights(model: str, adapter: Adapter, weights: str, task: Task | None) -> str | None:
     """None where there is no classifier, or where a path names the regressor's checkpoint alone."""
     try:
         adapter.configured("classification", {})
@@ -70,4 +72,4 @@ def _classifier_weights(model: str, adapter: Adapter, weights: str) -> str | Non
         return None
     if weights in ("miniature", RELEASED_PRESETS) and not has_miniature(model, "classification"):
         return "untrained"
-    return weights if is_keyword(weights) else None
+    return weights if is_keyword(weights) or task == "classification" else None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, ValidationError, model_validator
 
+from tfmcert.estimator import merged
 from tfmcert.measure.options import Options, Strict, as_list, explain, spelling
 from tfmcert.measure.setting import Terms
 
@@ -66,7 +67,7 @@ class Grid(Layer):
     def replacing(self, changes: Mapping[str, Any]) -> Self:
         given = self.model_dump(exclude_unset=True, exclude={"quick"})
         plain = {spelling(key): value for key, value in changes.items() if spelling(key) not in NESTED}
-        return self.model_validate(deep_union(given | plain, nested_part(changes)))
+        return self.model_validate(merged(given | plain, nested_part(changes)))
 
     @model_validator(mode="after")
     def _quick_form_is_a_grid(self) -> Self:
@@ -80,8 +81,3 @@ class Grid(Layer):
 
 def nested_part(changes: Mapping[str, Any]) -> dict[str, Any]:
     return Layer.model_validate({key: value for key, value in changes.items() if spelling(key) in NESTED}).given()
-
-
-def deep_union(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key, value in over.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
-    return base | over | {key: deep_union(base[key], over[key]) for key in both}

@@ -33,7 +33,13 @@ from tfmcert.provenance.machine import watching_memory
 
 
 def context_for(table: Table, setting: Setting, index: int) -> Context:
-    return draw_context(table, setting.rows, setting.queries, setting.seed, index)
+    try:
+        return draw_context(table, setting.rows, setting.queries, setting.seed, index)
+    except InputError:
+        if setting.method != "none" or not setting.wanted <= {"contracts", "counts"}:
+            raise
+        # These read no context, so a table need not be large or varied enough to give one.
+        return Context(table.features, table.labels, table.features[:1], table.features, table.labels, table.classes)
 
 
 @dataclass

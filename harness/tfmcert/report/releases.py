@@ -176,6 +176,9 @@ def bisection_lines(found: Bisection) -> list[str]:
 
 
 def _bisection_outline(found: Bisection) -> Outline:
+    if found.doubt:
+        yield 0, f"No commit can be blamed: {found.doubt}"
+        return
     if found.commit:
         yield 0, f"The first bad commit is {found.commit.hash}"
         yield 1, found.commit.subject
@@ -201,6 +204,7 @@ def bisection_json(found: Bisection) -> dict[str, Any]:
         "commit": found.commit and found.commit.hash,
         "subject": found.commit and found.commit.subject,
         "suspects": [commit.hash for commit in found.suspects],
+        "doubt": found.doubt,
         "first_layer": found.oldest_bad.first_layer,
         "broken": gate.findings_json(found.oldest_bad.broken),
         "later": gate.findings_json(found.later),

@@ -18,10 +18,15 @@ def bisect(
     repo: Annotated[Path, typer.Option(metavar="DIR", help="The model's git checkout. It is only read.")] = Path(),
     weights: s.Weights = None,
     grid: s.Grid = None,
+    data: s.Data = None,
+    target: o.Target = None,
+    task: s.Task = None,
+    options: o.EstimatorOptions = None,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY", help="Follow only the checks with this key or glob; may be repeated."),
     ] = None,
+    counts: s.Counts = True,
     fresh: s.Fresh = False,
     timeout: s.Timeout = None,
     as_json: o.Json = False,
@@ -32,7 +37,7 @@ def bisect(
     from tfmcert.compare.repository import Repository
     from tfmcert.report import releases as formats
 
-    job, repository = s.job_from(model, weights, grid), Repository.around(repo)
+    job, repository = s.job_from(model, weights, grid, options, task, data, target, counts), Repository.around(repo)
     with s.resumable():
         found = bisection.bisect(repository, (good, bad), job, Measurer(note, fresh, timeout), only or ())
     if as_json:

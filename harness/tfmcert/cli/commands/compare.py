@@ -27,6 +27,10 @@ def compare(
     ],
     weights: s.Weights = None,
     grid: s.Grid = None,
+    data: s.Data = None,
+    target: o.Target = None,
+    task: s.Task = None,
+    options: o.EstimatorOptions = None,
     cost: Annotated[bool, typer.Option("--cost", help="Also measure each side's time and memory, in turns.")] = False,
     max_time_ratio: Annotated[
         float | None, typer.Option(min=0, help="Fail if predicting takes over so many times as long as before.")
@@ -38,6 +42,7 @@ def compare(
     markdown: Annotated[
         Path | None, typer.Option(help="Also append Markdown to this file, such as a job summary.")
     ] = None,
+    counts: s.Counts = True,
     fresh: s.Fresh = False,
     timeout: s.Timeout = None,
     as_json: o.Json = False,
@@ -53,9 +58,11 @@ def compare(
     from tfmcert.report.brief import Context
     from tfmcert.store.files import append_text, write_text
 
-    folder = out or cache.location("comparisons", [Path.cwd(), model, sides, weights, grid])
+    folder = out or cache.location(
+        "comparisons", [Path.cwd(), model, sides, weights, grid, data, target, task, options]
+    )
     output.claim(folder)
-    job, parsed = s.job_from(model, weights, grid), list(map(parse_side, sides))
+    job, parsed = s.job_from(model, weights, grid, options, task, data, target, counts), list(map(parse_side, sides))
     if weights and all(isinstance(side, Checkpoint) for side in parsed):
         note("warning: --weights is ignored: every side is a checkpoint")
     limits = {"predict_seconds": max_time_ratio, "peak_memory": max_memory_ratio}

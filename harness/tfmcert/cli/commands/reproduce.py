@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,8 +11,10 @@ from tfmcert.cli.running import execute
 from tfmcert.cli.terminal import print_table, say
 from tfmcert.errors import InputError
 from tfmcert.measure.declarations import Plot
-from tfmcert.report.experiment import Experiment, experiments, find_experiment
 from tfmcert.report.text import literal, table_lines
+
+if TYPE_CHECKING:
+    from tfmcert.report.experiment import Experiment
 
 
 def reproduce(
@@ -29,6 +31,8 @@ def reproduce(
     memory: o.Memory = None,
 ) -> None:
     """Rerun an experiment of the paper, and set the results beside the published ones."""
+    from tfmcert.report.experiment import experiments, find_experiment
+
     if listing:
         print_table(["name", "paper", "measures"], [[e.name, e.source, e.subject] for e in experiments().values()], 3)
         return
@@ -53,7 +57,7 @@ def reproduce(
     raise typer.Exit(tally.exit_code)
 
 
-def present(experiment: Experiment, folder: Path, protocol: str) -> None:
+def present(experiment: "Experiment", folder: Path, protocol: str) -> None:
     """In the terminal, and as `results.md` with its plots."""
     from tfmcert.report.experiment import Findings
     from tfmcert.store import files
