@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tfmcert.models.model import label_map as label_map
     from tfmcert.models.profiles.checking import check_contracts as check_contracts
     from tfmcert.models.profiles.checking import parametrize_with_contracts as parametrize_with_contracts
+    from tfmcert.quality.comparison import compare_quality as compare_quality
 
 _HOMES = {
     "Adapter": "models.adapter",
@@ -35,6 +36,7 @@ _HOMES = {
     "certify": "certification.certify",
     "certify_estimator": "certification.certify",
     "check_contracts": "models.profiles.checking",
+    "compare_quality": "quality.comparison",
     "hessian": "certification.hessian",
     "joint_gain": "gain.trial",
     "label_map": "models.model",

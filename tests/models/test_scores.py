@@ -6,10 +6,11 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 
-from tfmcert.measure.measurements.distribution import coverage, crps
+from tfmcert.measure.measurements.distribution import coverage
 from tfmcert.measure.pipeline import Bench, context_for, measure
 from tfmcert.measure.setting import Setting
 from tfmcert.models.adapter import LEVELS
+from tfmcert.quality.scoring import crps
 
 NORMAL = stats.norm.ppf(LEVELS)
 

@@ -1,5 +1,6 @@
 """The answer of a comparison of quality, as plain data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 QualityVerdict = Literal["worse", "undecided", "better", "no-worse"]
 PRECEDENCE: tuple[QualityVerdict, ...] = ("worse", "undecided", "better", "no-worse")
 """Of several scores, the first verdict that any has is that of them all. So a gain in one hides no loss in another."""
-MARGIN = 0.02
+MARGIN, BUDGET = 0.02, 2000
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,14 @@ class Score:
     """It is infinite if the new side failed on a task, and NaN if no task could be compared."""
     interval: tuple[float, float]
     reason: str
-    """The verdict and its evidence, in one sentence that quotes no cell of a user's table."""
+    """The verdict and its evidence, in one sentence. Under `compare` it quotes no cell of a user's table."""
     tasks: int
     tables: dict[str, float] = field(default_factory=dict)
     """Each table's own change. The verdict is about their geometric mean, and about no other table."""
+
+    @classmethod
+    def undecided(cls, task: str, why: str) -> "Score":
+        return cls(task, "failure", "undecided", math.nan, (-1.0, math.inf), f"undecided: {why}", 0)
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,8 @@ class Quality:
         """The verdict first, then every other score, the tables' own changes, and what else there is to know."""
         others = [score.reason for score in self.scores if score is not self.deciding]
         ranked = sorted(self.tables.items(), key=lambda entry: -entry[1])
-        tables = ["by table: " + ", ".join(f"{name} {change:+.1%}" for name, change in ranked)] if ranked else []
+        listed = ", ".join(f"{name} {change:+.1%}" for name, change in ranked)
+        tables = [f"by table: {listed}"] if any(self.tables.values()) else []
         return [self.reason, *others, *tables, *([str(self.x_sep_share)] if self.x_sep_share else []), *self.notes]
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import BayesianRidge
-from sklearn.metrics import mean_absolute_error, mean_pinball_loss
+from sklearn.metrics import mean_absolute_error
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -25,17 +25,12 @@ from tfmcert.models.adapter import LEVELS, Forecast
 from tfmcert.models.calls import package_call
 from tfmcert.models.refits import forecast
 from tfmcert.provenance.machine import watching_precision
+from tfmcert.quality.scoring import crps
 
 KEPT_LEVELS = (0.01, 0.05, 0.25, 0.75, 0.95, 0.99)
 NATS_PER_DEVIATION = 10
 """A shift of d label deviations moves a normal log density of spread s by about d / s. This allows s = 0.1."""
 UNIT = "label deviations"
-
-
-def crps(quantiles: Array, truth: Array) -> float:
-    """CRPS = 2 ∫ pinball(τ) dτ, by the midpoint rule. `quantiles` has shape (rows, len(LEVELS))."""
-    losses = [mean_pinball_loss(truth, q, alpha=level) for q, level in zip(quantiles.T, LEVELS, strict=True)]
-    return 2 * float(np.mean(losses))
 
 
 def coverage(quantiles: Array, truth: Array, percent: int) -> float:
