@@ -8,8 +8,7 @@ from tfmcert.models.model import Model
 from tfmcert.models.weights import architecture_of
 from tfmcert.training import loop
 from tfmcert.training.__main__ import main
-from tfmcert.training.classifier_recipes import CLASSIFIER_RECIPES
-from tfmcert.training.recipes import RECIPES, TABPFN_BUCKET_MEANS
+from tfmcert.training.recipes import CLASSIFIER_RECIPES, RECIPES, TABPFN_BUCKET_MEANS
 from tfmcert_controls.priors import draw_class_tasks, draw_tasks
 
 

@@ -11,13 +11,19 @@ from scipy.special import ndtri
 from tfmcert.geometry.manifold import Array
 from tfmcert_controls import gaussian_process as task
 
-# MERGED
-# Random numbers that are the same on every platform and in every NumPy release.
-#
-# NumPy promises that only for a bit generator's raw output, not for `Generator` methods.
+ROWS, FEATURES, BUMPS = 8192, 16, 6
+BUMP_WIDTH, NOISE = 0.2, 0.05
+GP_ROWS, GP_WAVES = 2048, 512
+CLASS_ROWS, CLASS_FEATURES, CLASS_SPREAD = 2048, 6, 0.8
+TREES = ("ash", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew")
 
 
 class Stream:
+    """Random numbers that are the same on every platform and in every NumPy release.
+
+    NumPy promises that only for a bit generator's raw output, not for `Generator` methods.
+    """
+
     def __init__(self, *seed: int) -> None:
         self._bits = np.random.PCG64(seed)
 
@@ -32,13 +38,6 @@ class Stream:
 
     def permutation(self, size: int) -> NDArray[np.intp]:
         return np.argsort(self.uniform(size), kind="stable")
-
-
-ROWS, FEATURES, BUMPS = 8192, 16, 6
-BUMP_WIDTH, NOISE = 0.2, 0.05
-GP_ROWS, GP_WAVES = 2048, 512
-CLASS_ROWS, CLASS_FEATURES, CLASS_SPREAD = 2048, 6, 0.8
-TREES = ("ash", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew")
 
 
 class MultiIndex:

@@ -12,9 +12,8 @@ from tfmcert.errors import unknown
 from tfmcert.estimator import Task
 from tfmcert.models.adapter import Architecture
 from tfmcert.models.weights import architecture_of
-from tfmcert.training.classifier_recipes import CLASSIFIER_RECIPES
 from tfmcert.training.loop import train
-from tfmcert.training.recipes import RECIPES, Recipe
+from tfmcert.training.recipes import CLASSIFIER_RECIPES, RECIPES, Recipe
 
 REPORT_EVERY = 200
 

@@ -106,7 +106,7 @@ def _loss(recipe: Recipe, outputs: torch.Tensor, tasks: Tasks) -> torch.Tensor:
 
 
 def _roughened(features: torch.Tensor) -> torch.Tensor:
-    """In a third of the tasks half the columns become flags or a few levels. In a fifth, a tenth of the cells go."""
+    """In some tasks half the columns become flags or a few levels, and in some a tenth of the cells go missing."""
     tasks, _, width = features.shape
     coarse = (torch.rand(tasks, 1, 1) < 0.3) & (torch.rand(tasks, 1, width) < 0.5)
     levels = torch.where(torch.rand(tasks, 1, width) < 0.5, features.sign(), features.round())
