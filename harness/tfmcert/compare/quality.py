@@ -29,7 +29,7 @@ from tfmcert.quality.trial import Answer, Group, Terms, judge_quality
 
 GLANCE_TASKS, GLANCE_SECONDS = 300, 20
 TASK_SECONDS = 600
-SHARE_CONTEXTS = 10
+SHARE_CONTEXTS = 8
 KILLED = -9
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -13,7 +14,7 @@ from tfmcert.errors import UnavailableError, summary
 from tfmcert.geometry.manifold import Array
 from tfmcert.models.adapter import LEVELS
 from tfmcert.models.calls import KeptWeights
-from tfmcert.models.refits import forecast, kept_weights
+from tfmcert.models.refits import adapter_of, forecast, kept_weights
 from tfmcert.quality.tasks import Problem
 from tfmcert.quality.trial import BRIER, CRPS, ERROR_RATE, SQUARED_ERROR, Answer
 
@@ -78,8 +79,10 @@ def _quantiles(model: Any, problem: Problem) -> Any:
         return declared(model, X, LEVELS.tolist())
     if estimator.quantile_call(model):
         return estimator.quantiles(model, X, LEVELS.tolist())
-    found = forecast(model, X, np.asarray(problem.truth, dtype=float))
-    return found and found.quantiles
+    # A subclass of a package's regressor may have a `predict` that lacks the package's arguments.
+    with suppress(TypeError) if adapter_of(model) else nullcontext():
+        found = forecast(model, X, np.asarray(problem.truth, dtype=float))
+        return found and found.quantiles
 
 
 def _classifier_losses(model: Any, problem: Problem) -> dict[str, float]:

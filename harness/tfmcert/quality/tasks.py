@@ -16,7 +16,7 @@ from tfmcert.geometry.manifold import Array
 FEWEST_ROWS, MOST_ROWS, QUERIES = 40, 200, 128
 ROWS_PER_CLASS = 5
 """A context has so many of each class where it can, since some classifiers cross-validate."""
-MOST_CLASSES, MOST_COLUMNS = 5, 12
+MOST_CLASSES, MOST_COLUMNS = 5, 10
 """Those of an installed table are sampled down to these, which keeps a task cheap and within any model's limits."""
 GAPS = "generated/gaps"
 """The one built-in table that a sound estimator may be unable to take."""
@@ -47,7 +47,7 @@ def _steps(stream: Stream, X: Array) -> Array:
 
 def _generated(family: str, classify: bool, stream: Stream, rows: int) -> tuple[Array, Array]:
     """A new function for each task. Classes are ranges of its noisy values."""
-    X = stream.normal(rows, _between(stream, 20, 32) if family == "wide" else _between(stream, 3, 10))
+    X = stream.normal(rows, _between(stream, 16, 28) if family == "wide" else _between(stream, 3, 8))
     if family == "categories":
         X[:, :2] = np.floor(stream.uniform(rows, 2) * [2, 6])
         signal = stream.normal(6)[X[:, 1].astype(int)] + _linear(stream, X[:, [0, 2]])

@@ -33,9 +33,10 @@ NOISES: dict[str, Noise] = {
     "tables from -20% to +20%, 10% within": lambda draw, n: np.linspace(-0.2, 0.2, n) + 0.1 * draw.normal(size=n),
     "1 task in 35 doubled": _jumps(1 / 35, 2),
     "1 task in 50 tripled": _jumps(1 / 50, 3),
+    "normal, 30%": lambda draw, n: 0.3 * draw.normal(size=n),
     "1 task in 200 fifty times": _jumps(1 / 200, 50),
 }
-"""The last is rarer than the least number of tasks can show, and marks the limit of the test."""
+"""The last two mark the limits: more noise than the budget averages out, and a fault too rare to be met in time."""
 
 
 def simulated(noise: Noise, change: float, seed: int) -> Quality:
