@@ -15,6 +15,7 @@ from tfmcert.compare import inside
 from tfmcert.compare.environments import Overlay
 from tfmcert.compare.jobs import JOB, Job
 from tfmcert.compare.programs import Interpreter
+from tfmcert.compare.quality import Referee
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.provenance import code
 
@@ -158,4 +159,5 @@ def forked(monkeypatch):
         process.join()
 
     monkeypatch.setattr(Interpreter, "run", run)
+    monkeypatch.setattr(Referee, "glance", lambda *_: None)  # It would start two processes, and decides nothing.
     return jobs

@@ -8,6 +8,7 @@ from tfmcert.compare.measuring import Measured, Measurer
 from tfmcert.compare.repository import Repository
 from tfmcert.measure.record import Inputs, Record, Result, Weights
 from tfmcert.measure.setting import Setting, SettingRun
+from tfmcert.quality.result import Quality, Score
 
 ALONE, REORDERED = "contracts.queries/alone/plain", "contracts.queries/reordered/plain"
 NO_GAP = dict(gap=None, tolerance=None, script="")
@@ -78,7 +79,7 @@ def scripted(project, monkeypatch):
     whole = Setting(model="toy:Toy", data="diabetes", label="diabetes", **fields)
     monkeypatch.setattr(bisection, "only_these", lambda setting, *_: setting)
 
-    def run(status):
+    def run(status, quality=None):
         class Scripted(Measurer):
             def __call__(self, side, job, repeat=0):
                 found = status(numbers[side.commit.hash], repeat, job.settings is not None)
@@ -89,12 +90,15 @@ def scripted(project, monkeypatch):
                 about = Weights(kind="none", description="")
                 inputs = Inputs(weights=about, packages={}, platform="", context_digest="", options={"method": "none"})
                 record = Record(model="toy:Toy", dataset="diabetes", context=0, inputs=inputs, result=result)
-                return Measured(side.label, [SettingRun(whole, [record])])
+                return Measured(side.label, [SettingRun(whole, [record])], side=side)
 
-        found = bisection.bisect(
-            Repository.around(project.folder), ("HEAD~4", "HEAD"), Job(model="toy:Toy"), Scripted()
-        )
-        return found.doubt or numbers[found.commit.hash]
+        def referee(_, new):
+            verdict = quality(numbers[new.side.commit.hash])
+            return Quality([Score("regression", "loss", verdict, 0.0, (0.0, 0.0), verdict, 1)], 0.02, 1)
+
+        repository, job = Repository.around(project.folder), Job(model="toy:Toy")
+        found = bisection.bisect(repository, ("HEAD~4", "HEAD"), job, Scripted(), (), quality and referee)
+        return found.doubt or (found.commit and numbers[found.commit.hash])
 
     return run
 
@@ -106,6 +110,19 @@ def test_an_answer_stands_only_if_the_commit_and_its_parent_repeat_it(scripted):
     assert scripted(from_commit(2, 2)) == 2
     assert "is good when it is measured again" in scripted(from_commit(2, 3))
     assert "is bad when it is measured again" in scripted(from_commit(2, 1))
+
+
+def test_a_loss_of_quality_is_followed_and_a_commit_too_close_to_call_is_not_blamed(scripted):
+    assert scripted(lambda *_: "holds", ["", "better", "no-worse", "worse", "worse"].__getitem__) == 3
+    assert scripted(lambda *_: "holds", ["", "better", "undecided", "worse", "worse"].__getitem__) is None
+
+
+def test_a_growth_of_counted_cost_is_followed(cli, project, toy, grid, forked):
+    work = "[(t := __import__('torch')).ones(64, 64) @ t.ones(64, 64) for _ in range({})] and p"
+    commits = [project.commit(toy(work.format(passes))) for passes in (1, 2, 2)]
+    done = bisected(cli, project, grid, commits[0], "--only cost.flops_ratio")
+    assert (done.code, done.json["commit"], done.json["broken"][0]["value"]) == (0, commits[1], 2)
+    assert [setting["measurements"] for setting in forked[-1].settings] == [["counts"]]
 
 
 def test_a_failure_that_needs_the_other_contracts_is_sought_among_them_all(scripted):

@@ -112,6 +112,20 @@ def test_a_history_tells_new_failures_from_fixed_ones(cli, project, toy, grid, f
     assert "contracts that hold" in Path(found.json["report"]).read_text()
 
 
+def test_pasting_what_was_printed_accepts_that_change_and_not_the_next(cli, project, toy, grid, forked):
+    sides = [Path(f"{project.folder}@{project.commit(toy(answer))}") for answer in ("p", "p * 1.01", "p * 1.02")]
+    red = cli("compare toy:Toy", *sides[:2], "--no-counts --json --grid", grid)
+    assert red.code == 1
+    grid.write_text(grid.read_text() + red.json["accept"])
+    steps = cli("compare toy:Toy", *sides, "--no-counts --json --grid", grid).json["steps"]
+    assert [step["passed"] for step in steps] == [True, False]
+
+    grid.write_text(red.json["accept"])
+    recipe, accepting = (settings_of(Job(model="tabicl-v2", weights="miniature", grid=one)) for one in (None, grid))
+    assert all(setting.accept for setting in accepting)
+    assert [setting.model_copy(update={"accept": ()}) for setting in accepting] == recipe
+
+
 def test_a_broken_release_passes_against_itself_and_is_measured_twice(cli, publish, toy, grid, forked):
     publish("toy", "1.0", toy(DEPENDS_ON_THE_BATCH))
     done = cli("compare toy:Toy toy==1.0 toy==1.0 --grid", grid)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tfmcert.cli.options import estimator_options
-from tfmcert.cli.terminal import note
+from tfmcert.cli.terminal import note, progress_bar
 from tfmcert.errors import InputError, unknown
 from tfmcert.measure.vocabulary import TASKS
 
 if TYPE_CHECKING:
     from tfmcert.compare.jobs import Job
+    from tfmcert.compare.quality import Referee
 
 Weights = Annotated[
     str | None,
@@ -24,6 +25,11 @@ Data = Annotated[str | None, typer.Option(metavar="FILE", help="A table of your 
 Task = Annotated[
     str | None, typer.Option(help="Only regression or classification; also says which a checkpoint or --data is for.")
 ]
+Retrained = Annotated[
+    bool, typer.Option("--retrained", help="Outputs may move; contracts must still hold, and paired tasks decide.")
+]
+Margin = Annotated[float, typer.Option(help="The relative rise in loss that counts as worse.")]
+QualityBudget = Annotated[int, typer.Option(metavar="TASKS", help="The most paired tasks for a verdict on quality.")]
 Counts = Annotated[bool, typer.Option(help="Count operations and tensor bytes, and fail if they grow.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Measure again what the cache holds.")]
 Timeout = Annotated[float | None, typer.Option(min=1, max=10**7, help="Give up on a side after so many seconds.")]
@@ -66,6 +72,13 @@ def job_from(
     if job.data:
         load_raw_table(job.data, target, job.task)
     return job
+
+
+def referee_from(margin: float, budget: int, timeout: float | None) -> "Referee":
+    from tfmcert.compare.quality import Referee
+    from tfmcert.quality.trial import Terms
+
+    return Referee(Terms(margin=margin, budget=budget), note, progress_bar, timeout)
 
 
 @contextmanager

@@ -90,7 +90,9 @@ def bisect(
     first = _end(measure(ends[0], job))
     last = _end(measure(ends[1], job.after(first.run)))
     require_one_task([first, last])
-    overall = step(first, last, retrained=bool(referee), quality=referee(first, last) if referee else None)
+    follows_quality = not only or any(_matches(QUALITY, pattern) for pattern in only)
+    quality = referee(first, last) if referee and follows_quality else None
+    overall = step(first, last, retrained=bool(referee), quality=quality)
     sought = _sought(overall, only)
     measure.say(f"following {len(sought)} of the checks that fail on {refs[1]}")
     at_bad = Trial(bad, "bad", broken=sought, first_layer=overall.outcome.first_layer)

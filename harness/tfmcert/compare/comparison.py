@@ -7,6 +7,7 @@ from itertools import pairwise
 from tfmcert.compare.costs import with_costs
 from tfmcert.compare.jobs import Job
 from tfmcert.compare.measuring import Measured, Measurer
+from tfmcert.compare.quality import Referee
 from tfmcert.compare.sides import Checkpoint, Side
 from tfmcert.compare.steps import Step, crash, step
 from tfmcert.errors import InputError, TfmcertError
@@ -43,9 +44,18 @@ class Comparison:
 
 
 def compare(
-    sides: Sequence[Side], job: Job, measure: Measurer, ratios: Mapping[str, float] | None = None
+    sides: Sequence[Side],
+    job: Job,
+    measure: Measurer,
+    ratios: Mapping[str, float] | None = None,
+    referee: Referee | None = None,
+    *,
+    retrained: bool = False,
 ) -> Comparison:
-    """With `ratios`, costs are measured too, and each figure named there may grow by that factor in one step."""
+    """With `ratios`, costs are measured too, and each figure named there may grow by that factor in one step.
+
+    If `retrained`, outputs may move and the referee decides. Otherwise it only says whether a move is for the better.
+    """
     # A side that is given twice is measured twice, which shows whether its results repeat.
     repeats = [sides[:index].count(side) for index, side in enumerate(sides)]
     sides = [replace(s, label=f"{s.label} ({n + 1})") if n else s for s, n in zip(sides, repeats, strict=True)]
@@ -64,7 +74,11 @@ def compare(
     steps, old = [], None
     for new in (side for side in measured if not side.problem):
         if old:
-            steps.append(step(old, new, ratios=dict.fromkeys(timed, ratios or {})))
+            quality = referee(old, new) if referee and retrained else None
+            found = step(old, new, retrained=retrained, quality=quality, ratios=dict.fromkeys(timed, ratios or {}))
+            if referee and found.moved and not retrained:
+                found = replace(found, quality=referee.glance(old, new))
+            steps.append(found)
         if old is None or not all(map(crash, gate(new.run).settings)):
             old = new
     return Comparison(measured, steps, job)

@@ -1,5 +1,6 @@
 """`tfmcert bisect`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from tfmcert.cli import options as o
 from tfmcert.cli import sides as s
 from tfmcert.cli.terminal import note, print_json, say
 from tfmcert.errors import TfmcertError
+from tfmcert.quality.result import BUDGET, MARGIN
 
 
 def bisect(
@@ -24,8 +26,13 @@ def bisect(
     options: o.EstimatorOptions = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY", help="Follow only the checks with this key or glob; may be repeated."),
+        typer.Option(
+            metavar="KEY", help="Follow only these: a contract, cost, quality, a key or a glob; may be repeated."
+        ),
     ] = None,
+    retrained: s.Retrained = False,
+    margin: s.Margin = MARGIN,
+    quality_budget: s.QualityBudget = BUDGET,
     counts: s.Counts = True,
     fresh: s.Fresh = False,
     timeout: s.Timeout = None,
@@ -38,8 +45,10 @@ def bisect(
     from tfmcert.report import releases as formats
 
     job, repository = s.job_from(model, weights, grid, options, task, data, target, counts), Repository.around(repo)
+    referee = partial(s.referee_from(margin, quality_budget, timeout), with_share=False)
+    deciding = referee if retrained or bisection.QUALITY in (only or ()) else None
     with s.resumable():
-        found = bisection.bisect(repository, (good, bad), job, Measurer(note, fresh, timeout), only or ())
+        found = bisection.bisect(repository, (good, bad), job, Measurer(note, fresh, timeout), only or (), deciding)
     if as_json:
         print_json(formats.bisection_json(found))
     else:

@@ -11,6 +11,7 @@ from tfmcert.cli import options as o
 from tfmcert.cli import sides as s
 from tfmcert.cli.terminal import note, print_json, say
 from tfmcert.errors import InputError
+from tfmcert.quality.result import BUDGET, MARGIN
 
 MAX_SIDES = 200
 
@@ -42,6 +43,9 @@ def compare(
     markdown: Annotated[
         Path | None, typer.Option(help="Also append Markdown to this file, such as a job summary.")
     ] = None,
+    retrained: s.Retrained = False,
+    margin: s.Margin = MARGIN,
+    quality_budget: s.QualityBudget = BUDGET,
     counts: s.Counts = True,
     fresh: s.Fresh = False,
     timeout: s.Timeout = None,
@@ -58,17 +62,17 @@ def compare(
     from tfmcert.report.brief import Context
     from tfmcert.store.files import append_text, write_text
 
-    folder = out or cache.location(
-        "comparisons", [Path.cwd(), model, sides, weights, grid, data, target, task, options]
-    )
+    folder = out or cache.location("comparisons", [Path.cwd(), invocation.params])
     output.claim(folder)
     job, parsed = s.job_from(model, weights, grid, options, task, data, target, counts), list(map(parse_side, sides))
     if weights and all(isinstance(side, Checkpoint) for side in parsed):
         note("warning: --weights is ignored: every side is a checkpoint")
     limits = {"predict_seconds": max_time_ratio, "peak_memory": max_memory_ratio}
     ratios = {name: limit for name, limit in limits.items() if limit is not None}
+    referee = s.referee_from(margin, quality_budget, timeout)
     with s.resumable():
-        found = comparison.compare(parsed, job, Measurer(note, fresh, timeout), ratios if ratios or cost else None)
+        measure, timed = Measurer(note, fresh, timeout), ratios if ratios or cost else None
+        found = comparison.compare(parsed, job, measure, timed, referee, retrained=retrained)
 
     report = folder / output.REPORT if found.steps else None
     summary = formats.as_json(found) | {"report": report and str(report)}
@@ -100,5 +104,7 @@ def _options_for_bisect(invocation: typer.Context) -> Iterator[str]:
     for option in invocation.command.params:
         given = invocation.params[str(option.name)] if option.name in shared else None
         for value in given if isinstance(given, list | tuple) else [given]:
-            if value not in (None, option.default):
-                yield from option.opts[:1] if value is True else [option.opts[0], str(value)]
+            if isinstance(value, bool) and value != option.default:
+                yield (option.opts if value else option.secondary_opts)[0]
+            elif value not in (None, option.default):
+                yield from (option.opts[0], str(value))
