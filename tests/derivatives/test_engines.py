@@ -7,10 +7,10 @@ import torch.nn.functional as F
 import tfmcert
 from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.fused import FusedLayers
-from tfmcert.derivatives.one_pass import tiling
-from tfmcert.derivatives.one_pass.rules import pointwise
-from tfmcert.derivatives.one_pass.tape import record
-from tfmcert.derivatives.one_pass.tiling import Needs
+from tfmcert.derivatives.one_pass import rules
+from tfmcert.derivatives.one_pass import sweep as sweeps
+from tfmcert.derivatives.one_pass.sweep import Needs
+from tfmcert.derivatives.one_pass.tape import Tape
 from tfmcert.derivatives.products import Derivatives
 from tfmcert.errors import AssumptionError, UnavailableError
 from tfmcert.progress import silent
@@ -127,25 +127,25 @@ def test_what_the_tape_cannot_see_falls_back_and_says_so(y):
 
 
 def test_a_wrong_rule_cannot_pass_the_check(y, monkeypatch):
-    monkeypatch.setattr(pointwise, "_add_square", lambda gram, weights, J: gram.add_square(1.001 * weights, J))
+    monkeypatch.setattr(rules, "_add_square", lambda gram, weights, J: gram.add_square(1.001 * weights, J))
     with pytest.warns(tfmcert.TfmcertWarning, match="misses a plain Hessian product"):
         torch.testing.assert_close(tfmcert.hessian(coupled(y), y)[0], coupled(y).hessian())
 
 
 @pytest.mark.parametrize(("group", "width"), [(8, 24), (2, 24), (1, 10)])
 def test_a_small_budget_gives_the_same_hessian_in_smaller_sweeps(y, monkeypatch, group, width):
-    model, sizes, sweep = AttentionRegressor(len(y), queries=8), [], tiling.sweep
-    whole, tape = tfmcert.hessian(model, y), record(model, y, block_scores=False)
+    model, sizes, sweep = AttentionRegressor(len(y), queries=8), [], sweeps.sweep
+    whole, tape = tfmcert.hessian(model, y), Tape(model, y, block_scores=False)
     needs = Needs(tape, by_site=False)
-    monkeypatch.setattr(tiling, "sweep", lambda t, c, q, *rest: sizes.append((q, len(c))) or sweep(t, c, q, *rest))
+    monkeypatch.setattr(sweeps, "sweep", lambda t, c, q, *rest: sizes.append((q, len(c))) or sweep(t, c, q, *rest))
     is_slow = pytest.warns(tfmcert.TfmcertWarning, match=r"about \d+ times slower; use --method sketch")
     with is_slow if group == 1 else nullcontext():
-        (found,) = tiling.hessian_parts(tape, needs.of(group, width), False, silent).values()
+        (found,) = sweeps.hessian_parts(tape, needs.of(group, width), False, silent).values()
     torch.testing.assert_close(found, whole)
     assert needs.of(*max(sizes)) <= needs.of(group, width)
     assert (len(sizes) == 1) == (group == 8)
     with pytest.raises(UnavailableError, match=r"needs about .* GiB .* --method sketch"):
-        tiling.hessian_parts(tape, needs.of(1, 1), False, silent)
+        sweeps.hessian_parts(tape, needs.of(1, 1), False, silent)
 
 
 def test_auto_takes_columns_where_the_budget_makes_sweeps_slower_still(y):
@@ -154,7 +154,7 @@ def test_auto_takes_columns_where_the_budget_makes_sweeps_slower_still(y):
     def g(y):
         return (y[:, None] * rows).sin().mean(0).square().view(4, -1).sum(1)
 
-    tight = Needs(record(g, y, block_scores=False), by_site=False).of(1, 8)
+    tight = Needs(Tape(g, y, block_scores=False), by_site=False).of(1, 8)
     with pytest.warns(tfmcert.TfmcertWarning, match="about 4 times slower"):
         result = compute_hessians(g, y, "auto", memory=tight)
     assert result.engine == "columns"
@@ -163,14 +163,14 @@ def test_auto_takes_columns_where_the_budget_makes_sweeps_slower_still(y):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("can't allocate memory")])
 def test_sweeps_shrink_when_memory_runs_out(y, monkeypatch, error):
-    sweep = tiling.sweep
+    sweep = sweeps.sweep
 
     def at_most_twelve(tape, columns, *rest):
         if len(columns) > 12:
             raise error
         return sweep(tape, columns, *rest)
 
-    monkeypatch.setattr(tiling, "sweep", at_most_twelve)
+    monkeypatch.setattr(sweeps, "sweep", at_most_twelve)
     torch.testing.assert_close(tfmcert.hessian(coupled(y), y, "one-pass")[0], coupled(y).hessian())
 
 

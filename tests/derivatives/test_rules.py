@@ -12,11 +12,8 @@ from tfmcert.derivatives.bounded import planning
 from tfmcert.derivatives.bounded.passes import Recomputation
 from tfmcert.derivatives.bounded.recording import record_program
 from tfmcert.derivatives.engines import compute_hessians
-from tfmcert.derivatives.one_pass import rules
-from tfmcert.derivatives.one_pass import workspace as gram
-from tfmcert.derivatives.one_pass import workspace as tile_threads
-from tfmcert.derivatives.one_pass.rules import general, linear, movement, normalization, pointwise
-from tfmcert.derivatives.one_pass.tape import record
+from tfmcert.derivatives.one_pass import attention, rules, workspace
+from tfmcert.derivatives.one_pass.tape import Tape
 from tfmcert.derivatives.products import Derivatives
 
 SHAPE = (2, 3, 12, 16)
@@ -102,7 +99,7 @@ FUSED = (
     }
 )
 CASES = {
-    pointwise.apply: {
+    rules.pointwise: {
         "gelu": F.gelu,
         "gate": lambda x: F.silu(x[..., :8]) * x[..., 8:],
         "square by itself": lambda x: x * x,
@@ -116,7 +113,7 @@ CASES = {
         "in place through views": written_through_views,
         "values overwritten later": constant_changed_afterwards,
     },
-    movement.apply: {
+    rules.movement: {
         "cat with a constant": lambda x: torch.cat([x, fixed(*SHAPE), x[..., :3] ** 2], -1),
         "rotary": lambda x: x * fixed(16) + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2),
         "index and gather": lambda x: x[:, [2, 0, 0]].gather(-1, fixed(2, 3, 12, 5).abs().long()),
@@ -125,15 +122,15 @@ CASES = {
         "assignment by mask": assigned,
         "copy of a permutation": lambda x: x.permute(3, 1, 0, 2).contiguous().roll(1, 0),
     },
-    linear.apply_product: {
+    rules.constant_product: {
         "linear layer": lambda x: F.linear(x, fixed(5, 16), fixed(5)),
         "constant on the left": lambda x: fixed(7, 12) @ x[0, 0],
         "batched": lambda x: fixed(3, 4, 12) @ (x[0] @ fixed(3, 16, 2)),
     },
-    linear.apply_reduction: {"sum and mean": lambda x: x.sum((0, -1)) * x.mean(-1, keepdim=True)[0, :, :, 0]},
-    normalization.apply: NORMALIZATION,
-    rules.attention.apply: ATTENTION,
-    general.apply: {
+    rules.reduction: {"sum and mean": lambda x: x.sum((0, -1)) * x.mean(-1, keepdim=True)[0, :, :, 0]},
+    rules.normalization: NORMALIZATION,
+    attention.attention: ATTENTION,
+    rules.general: {
         "softmax": lambda x: x.softmax(-2),
         "product of two dependent factors": lambda x: x @ x.mT,
         "solve": lambda x: torch.linalg.solve(x[..., :12] + 9 * torch.eye(12), x[..., 12:]),
@@ -149,12 +146,12 @@ CASES = {
 def tiling(request, monkeypatch):
     threads = torch.get_num_threads()
     if request.param == "many tiles":
-        monkeypatch.setattr(tile_threads, "CPU_TILE", 700)
-        monkeypatch.setattr(gram, "ELEMENTS", 300)
-        monkeypatch.setattr(gram, "STRIP", 4)
+        monkeypatch.setattr(workspace, "CPU_TILE", 700)
+        monkeypatch.setattr(workspace, "ELEMENTS", 300)
+        monkeypatch.setattr(workspace, "STRIP", 4)
         is_native = onednn.has_native_blas()
         monkeypatch.setattr(onednn, "has_native_blas", lambda: not is_native)
-        monkeypatch.setattr(fused.attention, "SCORES_IN_CACHE", 50)
+        monkeypatch.setattr(fused, "SCORES_IN_CACHE", 50)
         torch.set_num_threads(3)
     yield
     torch.set_num_threads(threads)
@@ -164,7 +161,7 @@ def tiling(request, monkeypatch):
 @pytest.mark.parametrize(("rule", "name"), [(rule, name) for rule, cases in CASES.items() for name in cases])
 def test_rule(y, rule, name):
     g, y = around(CASES[rule][name]), y[:10]
-    assert rule in [step.rule.apply for step in record(g, y, block_scores=False).steps]
+    assert rule in [step.rule.apply for step in Tape(g, y, block_scores=False).entries]
     torch.testing.assert_close(hessian(g, y, "one-pass"), hessian(g, y, "columns"), rtol=0, atol=1e-11)
 
 
@@ -193,7 +190,7 @@ def test_eager_attention_matches_the_native_kernel(y, name):
 def test_fused_products_fall_back_when_a_private_operator_fails(y, monkeypatch, request, operator):
     g, weights, direction = around(ATTENTION["self"]), fixed(3), fixed(len(y))
     monkeypatch.setattr(fused.FusedLayers, "smallest", 0)
-    monkeypatch.setattr(fused.attention, "_through_softmax", operator)
+    monkeypatch.setattr(fused, "_through_softmax", operator)
     fused.are_sound.cache_clear()
     request.addfinalizer(fused.are_sound.cache_clear)
     with pytest.warns(tfmcert.TfmcertWarning, match="slower Hessian products"):

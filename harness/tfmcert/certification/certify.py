@@ -17,8 +17,9 @@ from tfmcert.certification.hessian import explained, half_precision, rests_on_ex
 from tfmcert.certification.sketched import by_sketch
 from tfmcert.derivatives.audit import Audit
 from tfmcert.derivatives.engines import Engine, check_engine, compute_hessians
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import explaining_exhaustion, limited, require_room
-from tfmcert.derivatives.products import LabelFunction, as_labels, finite
+from tfmcert.derivatives.products import as_labels, finite
 from tfmcert.errors import AssumptionError, InputError, TfmcertWarning, unknown
 from tfmcert.geometry.certificates import Corrections, norm
 from tfmcert.geometry.manifold import Scaling

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.derivatives.audit import Audit
-from tfmcert.derivatives.products import LabelFunction, to_numpy
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import to_numpy
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import ROUNDING, Corrections, norm, ratio, share
 from tfmcert.geometry.manifold import MIN_LABELS, Array, Scaling, free_rows

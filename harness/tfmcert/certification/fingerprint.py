@@ -7,8 +7,9 @@ import torch
 
 from tfmcert.certification.findings import freed
 from tfmcert.data.synthetic import Stream
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import limited
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
+from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.manifold import Array, TangentSpace
 
 # Stored baselines depend on these three and on `Stream`. Changing any of them is a new record format.

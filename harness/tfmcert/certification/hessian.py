@@ -14,8 +14,9 @@ from tfmcert.certification.finite_moves import require_no_hidden_interaction
 from tfmcert.certification.floor import rounding_floor
 from tfmcert.derivatives.audit import Audit, without_graph
 from tfmcert.derivatives.engines import Engine, check_engine, compute_hessians
+from tfmcert.derivatives.evaluation import LabelFunction, evaluate
 from tfmcert.derivatives.memory import explaining_exhaustion, limited, require_room
-from tfmcert.derivatives.products import LabelFunction, as_labels, evaluate, to_numpy
+from tfmcert.derivatives.products import as_labels, to_numpy
 from tfmcert.errors import AssumptionError, TfmcertWarning
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import MIN_JOINT_LABELS, Array, TangentSpace, free_rows

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from tfmcert.data.synthetic import Stream
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import limited
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
+from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.first_order import FirstOrder, first_order
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from tfmcert.certification.findings import freed
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import limited
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
+from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.manifold import Array
 from tfmcert.geometry.sketch import rademacher
 from tfmcert.progress import Progress, silent

@@ -9,9 +9,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from tfmcert.derivatives.evaluation import strict_arithmetic
+from tfmcert.derivatives.evaluation import LabelFunction, evaluate, strict_arithmetic
 from tfmcert.derivatives.memory import estimate
-from tfmcert.derivatives.products import Derivatives, LabelFunction, evaluate, finite, to_numpy
+from tfmcert.derivatives.products import Derivatives, finite, to_numpy
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace

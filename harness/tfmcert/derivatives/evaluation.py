@@ -1,4 +1,4 @@
-"""Calling a label map, and checking what goes in and what comes out."""
+"""Calling a label map as its Python reads, in strict arithmetic, and checking what it returns."""
 
 import sys
 import threading
@@ -8,16 +8,18 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.utils import checkpoint
 
 from tfmcert.derivatives.tf32 import full_float32
 from tfmcert.errors import AssumptionError, InputError
-from tfmcert.geometry.manifold import Array, standardize
 
-# MERGED
-# Strict arithmetic for the length of a block, whatever the caller has switched on.
+LabelFunction = Callable[[Tensor], Tensor]
+"""Standardized labels (n,) to predictions (queries,), or to one scalar."""
+
+_SWITCHES = threading.RLock()
+"""Torch's switches belong to the process, so two threads must not restore each other's."""
 
 
 @contextmanager
@@ -30,13 +32,6 @@ def strict_arithmetic() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
-
-
-# MERGED
-# Runs a network as its Python reads, without the two devices that hide it from second derivatives.
-
-_SWITCHES = threading.RLock()
-"""They belong to the process, so two threads must not restore each other's."""
 
 
 @contextmanager
@@ -70,24 +65,7 @@ def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
     yield
 
 
-LabelFunction = Callable[[torch.Tensor], torch.Tensor]
-"""Standardized labels (n,) to predictions (queries,), or to one scalar."""
-
-
-def as_labels(y: Any, g: LabelFunction) -> torch.Tensor:
-    """Checked labels as a floating-point tensor with no history, in the precision that they came in.
-
-    An array has no say in that if `g` is a module with parameters of its own.
-    """
-    standardize(y)
-    with torch.inference_mode(False):
-        labels = y.detach().clone() if isinstance(y, torch.Tensor) else torch.from_numpy(np.array(y))
-    if isinstance(g, torch.nn.Module) and not isinstance(y, torch.Tensor):
-        labels = labels.to(next(g.parameters(), labels))
-    return labels if labels.is_floating_point() else labels.double()
-
-
-def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
+def evaluate(g: LabelFunction, labels: Tensor) -> Tensor:
     """Predictions of shape (queries,). The map gets a copy, so that it may work in place."""
     try:
         with plain_torch():
@@ -100,19 +78,14 @@ def evaluate(g: LabelFunction, labels: torch.Tensor) -> torch.Tensor:
         if "same dtype" in str(error) or "expected scalar type" in str(error):
             raise InputError(f"the labels are {labels.dtype}; give them in the map's own dtype ({error})") from error
         raise
-    if not isinstance(predictions, torch.Tensor):
+    if not isinstance(predictions, Tensor):
         raise InputError(f"a label map must return a torch tensor, not {type(predictions).__name__}")
     if predictions.squeeze().ndim > 1 or not predictions.numel():
         raise InputError(f"a label map must return shape (queries,) or a scalar, not {tuple(predictions.shape)}")
     return predictions.reshape(-1)
 
 
-def predictions_at(g: LabelFunction, labels: torch.Tensor) -> Array:
-    with strict_arithmetic(), torch.no_grad():
-        return finite(evaluate(g, labels), "predictions")
-
-
-def evaluate_with_graph(g: LabelFunction, labels: torch.Tensor, *, may_be_flat: bool = False) -> torch.Tensor:
+def evaluate_with_graph(g: LabelFunction, labels: Tensor, *, may_be_flat: bool = False) -> Tensor:
     """Blocking the attention scores may cut every path from the labels; nothing else may."""
     predictions = evaluate(g, labels)
     if may_be_flat:
@@ -120,16 +93,6 @@ def evaluate_with_graph(g: LabelFunction, labels: torch.Tensor, *, may_be_flat: 
     if not predictions.requires_grad:
         raise detached()
     return predictions
-
-
-def finite(values: torch.Tensor, name: str) -> Array:
-    if not values.isfinite().all():
-        raise AssumptionError(f"the map is not finite: there is NaN or infinity in its {name}")
-    return to_numpy(values)
-
-
-def to_numpy(values: torch.Tensor) -> Array:
-    return values.detach().cpu().double().numpy()
 
 
 def detached() -> AssumptionError:

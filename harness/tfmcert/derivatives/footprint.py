@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tfmcert.derivatives.attention import score_bytes
@@ -42,7 +43,7 @@ class Footprint:
     def needed(self, order: Order) -> int:
         return self.held(order) + self.passing(order)
 
-    def add_result(self, result: torch.Tensor) -> None:
+    def add_result(self, result: Tensor) -> None:
         """A view costs nothing, but its adjoint has its full size."""
         size = result.numel() * result.element_size()
         self.made += size if result._base is None else 0
@@ -54,7 +55,7 @@ def dropping_saved(note: Callable[[int], None]) -> Iterator[None]:
     """Autograd builds its graph and keeps no tensor in it. `note` gets the size of each one that it would keep."""
     seen = WeakIdKeyDictionary()
 
-    def drop(tensor: torch.Tensor) -> None:
+    def drop(tensor: Tensor) -> None:
         # The weights are in memory already, and a sparse tensor has no single storage.
         if tensor.grad_fn is not None and tensor.layout == torch.strided and _is_activation(tensor):
             storage = tensor.untyped_storage()
@@ -69,13 +70,11 @@ def dropping_saved(note: Callable[[int], None]) -> Iterator[None]:
         yield
 
 
-def _is_activation(tensor: torch.Tensor) -> bool:
+def _is_activation(tensor: Tensor) -> bool:
     return not isinstance(tensor._base, torch.nn.Parameter)
 
 
-def native_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, scale: float
-) -> torch.Tensor:
+def native_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """In the layout that eager attention gives, so that the same views can follow either."""
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).contiguous()
 
@@ -83,12 +82,12 @@ def native_attention(
 def attend_in_tiles(
     run: Callable[..., Any],
     tile_bytes: int,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
     scale: float,
-) -> torch.Tensor:
+) -> Tensor:
     """A few rows of the scores at a time, since each row has a softmax of its own. `run` makes every call."""
     rows, size = query.shape[-2], score_bytes(query, key)
     if size <= tile_bytes:

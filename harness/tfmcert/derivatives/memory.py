@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from tfmcert.derivatives.attention import EagerAttention, score_bytes
 from tfmcert.derivatives.bounded.planning import Plan, plan, tiled_by_rows
@@ -20,61 +21,7 @@ from tfmcert.derivatives.evaluation import LabelFunction, evaluate, strict_arith
 from tfmcert.derivatives.footprint import Footprint, Order, attend_in_tiles, dropping_saved
 from tfmcert.errors import InputError, UnavailableError, summary
 
-# MERGED
-# How much more memory this process may take. In a container or a batch job, the system's figures are the host's.
-
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    own = int(psutil.Process().memory_info().rss)
-    headrooms = [limit - max(own, used) for limit, used in (*_cgroup_limits(), *_slurm_limits())]
-    return max(0, min([int(psutil.virtual_memory().available), *headrooms]))
-
-
-def release_freed() -> None:
-    """glibc keeps what torch has freed, where neither other threads nor large arrays can use it."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """The limit of this process's group and of each group above it, with what all their members cannot give back."""
-    for line in _read(MEMBERSHIP).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, limit_file, used_key = CGROUPS, "memory.max", "anon"
-        elif "memory" in controllers.split(","):
-            root, limit_file, used_key = CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (root / level for level in (group, *group.parents)):
-            if (limit := _read(folder / limit_file)).isdecimal():
-                statistics = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
-                yield int(limit), int(statistics.get(used_key, 0))
-
-
-def _slurm_limits() -> Iterator[tuple[int, int]]:
-    """Where SLURM polls a job instead of confining it, the limit is only in the environment. Zero means none."""
-    per_node, per_core, cores = (
-        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
-    if mebibytes := per_node or per_core * cores:
-        yield mebibytes * 2**20, 0
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text().strip()
-    except OSError:  # A container sees only part of the hierarchy, and other systems have none.
-        return ""
-
-
 USABLE = 0.8
 TILES = 64
 """One tile of attention scores, or of a feed-forward layer, takes at most the budget over this."""
@@ -125,11 +72,11 @@ def budget(requested: int | None, device: torch.device) -> int:
     return scope.defaults[device]
 
 
-def room_for_graphs(y: torch.Tensor) -> int:
+def room_for_graphs(y: Tensor) -> int:
     return max(1, budget(None, y.device) - _geometry_bytes(y))
 
 
-def _geometry_bytes(y: torch.Tensor) -> int:
+def _geometry_bytes(y: Tensor) -> int:
     """The certificates and the sketch hold about six float64 matrices of the labels by the labels."""
     return 6 * 8 * len(y) ** 2
 
@@ -167,7 +114,7 @@ def require_room_for_weights(name: str, size: int, device: str | torch.device = 
         )
 
 
-def require_room(g: LabelFunction, y: torch.Tensor, requested: int | None, *, dense: bool) -> None:
+def require_room(g: LabelFunction, y: Tensor, requested: int | None, *, dense: bool) -> None:
     """Refuse, after a forward pass or two, unless Hessian products fit, and with `dense` the matrices too."""
     with limited(requested):
         n, geometry, available = len(y), _geometry_bytes(y), budget(None, y.device)
@@ -180,7 +127,7 @@ def require_room(g: LabelFunction, y: torch.Tensor, requested: int | None, *, de
             plan_within_budget(g, y, 2, block_scores=False)
 
 
-def plan_within_budget(g: LabelFunction, y: torch.Tensor, order: Order, *, block_scores: bool) -> tuple[Program, Plan]:
+def plan_within_budget(g: LabelFunction, y: Tensor, order: Order, *, block_scores: bool) -> tuple[Program, Plan]:
     """For a map whose whole graph does not fit."""
     room = room_for_graphs(y)
     with explaining_no_replay(g, y, order), strict_arithmetic():
@@ -198,7 +145,7 @@ def plan_within_budget(g: LabelFunction, y: torch.Tensor, order: Order, *, block
 
 
 @contextmanager
-def explaining_no_replay(g: LabelFunction, y: torch.Tensor, order: Order) -> Iterator[None]:
+def explaining_no_replay(g: LabelFunction, y: Tensor, order: Order) -> Iterator[None]:
     """The map itself has run by now, so an error of torch's comes from recording or repeating it."""
     try:
         yield
@@ -210,12 +157,12 @@ def explaining_no_replay(g: LabelFunction, y: torch.Tensor, order: Order) -> Ite
         raise _too_large(y, order, estimate(g, y).footprint.needed(order), alternative) from error
 
 
-def _too_large(y: torch.Tensor, order: Order, needed: int, alternative: str) -> UnavailableError:
+def _too_large(y: Tensor, order: Order, needed: int, alternative: str) -> UnavailableError:
     work = f"a {'gradient' if order == 1 else 'Hessian product'} on {len(y)} labels"
     return refusal(work, needed + _geometry_bytes(y), budget(None, y.device), alternative)
 
 
-def estimate(g: LabelFunction, y: torch.Tensor) -> Estimate:
+def estimate(g: LabelFunction, y: Tensor) -> Estimate:
     """From one forward pass that keeps no activations."""
     scope = _SCOPE.get() or _Scope(None)
     if scope.last is None or scope.last[0] is not g or scope.last[1] != y.nbytes:
@@ -223,7 +170,7 @@ def estimate(g: LabelFunction, y: torch.Tensor) -> Estimate:
     return scope.last[2]
 
 
-def _measure(g: LabelFunction, y: torch.Tensor, tile_bytes: int) -> Estimate:
+def _measure(g: LabelFunction, y: Tensor, tile_bytes: int) -> Estimate:
     with strict_arithmetic():
         meter = _ScoreMeter(tile_bytes)
         try:
@@ -243,34 +190,71 @@ def _measure(g: LabelFunction, y: torch.Tensor, tile_bytes: int) -> Estimate:
 class _ScoreMeter(EagerAttention):
     """Adds up the results, and the scores that eager attention would hold, without forming those."""
 
-    def __init__(self, tile_bytes: int = 2**26) -> None:
+    def __init__(self, tile_bytes: int) -> None:
         super().__init__()
-        self.score_bytes = 0
-        self._tile_bytes, self._footprint = tile_bytes, Footprint()
-
-    @property
-    def footprint(self) -> Footprint:
-        self._footprint.scores = self.score_bytes
-        return self._footprint
+        self._tile_bytes, self.footprint = tile_bytes, Footprint()
 
     def note_saved(self, size: int) -> None:
-        self._footprint.saved += size
+        self.footprint.saved += size
 
     def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         for output in result if isinstance(result, tuple) else (result,):
-            if isinstance(output, torch.Tensor) and output.grad_fn is not None and all(output is not a for a in args):
-                self._footprint.add_result(output)
+            if isinstance(output, Tensor) and output.grad_fn is not None and all(output is not a for a in args):
+                self.footprint.add_result(output)
         return result
 
-    def attend(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        mask: torch.Tensor | None,
-        scale: float,
-    ) -> torch.Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         if query.requires_grad or key.requires_grad or value.requires_grad:
-            self.score_bytes += score_bytes(query, key)
+            self.footprint.scores += score_bytes(query, key)
         return attend_in_tiles(self.run, self._tile_bytes, query, key, value, mask, scale)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process may still take. In a container or a batch job, the system's own figures are the host's."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    own = int(psutil.Process().memory_info().rss)
+    headrooms = [limit - max(own, used) for limit, used in (*_cgroup_limits(), *_slurm_limits())]
+    return max(0, min([int(psutil.virtual_memory().available), *headrooms]))
+
+
+def release_freed() -> None:
+    """glibc keeps what torch has freed, where neither other threads nor large arrays can use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit of this process's group and of each group above it, with what all their members cannot give back."""
+    for line in _read(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, limit_file, used_key = CGROUPS, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            root, limit_file, used_key = CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / level for level in (group, *group.parents)):
+            if (limit := _read(folder / limit_file)).isdecimal():
+                statistics = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
+                yield int(limit), int(statistics.get(used_key, 0))
+
+
+def _slurm_limits() -> Iterator[tuple[int, int]]:
+    """Where SLURM polls a job instead of confining it, the limit is only in the environment. Zero means none."""
+    per_node, per_core, cores = (
+        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if mebibytes := per_node or per_core * cores:
+        yield mebibytes * 2**20, 0
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except OSError:  # A container sees only part of the hierarchy, and other systems have none.
+        return ""

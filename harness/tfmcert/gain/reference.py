@@ -19,7 +19,7 @@ from scipy.stats import norm
 from tfmcert.data import synthetic
 from tfmcert.data.features import standardize_features
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import LabelFunction
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.geometry.residual import Residuals
 from tfmcert_controls import families, optimal

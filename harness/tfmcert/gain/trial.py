@@ -12,7 +12,8 @@ from scipy.stats import t as student
 from tfmcert.black_box.refitting import Refitter
 from tfmcert.data.features import encode_features, standardize_features
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import LabelFunction, predictions_at
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import AssumptionError, InputError, unknown
 from tfmcert.gain.reference import TAIL, Reference, cached_reference
 from tfmcert.geometry.manifold import Array

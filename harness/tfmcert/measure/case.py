@@ -13,7 +13,7 @@ from tfmcert.black_box.refitting import Refitter
 from tfmcert.certification.certify import Certification, certify
 from tfmcert.data.contexts import Context
 from tfmcert.data.features import encode_features
-from tfmcert.derivatives.products import LabelFunction
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.options import Choices, methods_reading

@@ -18,7 +18,7 @@ from scipy.sparse import issparse
 
 from tfmcert.black_box.search import black_box_fingerprint
 from tfmcert.certification.fingerprint import first_order_fingerprint
-from tfmcert.derivatives.evaluation import to_numpy
+from tfmcert.derivatives.products import to_numpy
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.case import Case, GivenRows

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tfmcert.derivatives.products import LabelFunction, predictions_at
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import InputError, summary
 from tfmcert.estimator import is_classifier, private_copy
 from tfmcert.geometry.manifold import Array

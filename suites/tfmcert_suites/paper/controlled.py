@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from tfmcert.derivatives.evaluation import strict_arithmetic
-from tfmcert.derivatives.products import LabelFunction, predictions_at
+from tfmcert.derivatives.evaluation import LabelFunction, strict_arithmetic
+from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.measure.case import Case, Mapped, Provenance, Subject

@@ -8,7 +8,8 @@ import torch
 
 from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.derivatives.engines import compute_hessians
-from tfmcert.derivatives.products import LabelFunction, finite
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import finite
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array
 from tfmcert_suites.paper.interventions import blocking_statistics

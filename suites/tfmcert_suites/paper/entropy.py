@@ -6,7 +6,8 @@ from math import exp
 import torch
 from scipy.optimize import brentq
 
-from tfmcert.derivatives.products import LabelFunction, predictions_at
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import InputError
 from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Option, SubjectKind, prefixed

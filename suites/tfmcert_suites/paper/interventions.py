@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tfmcert.derivatives.attention import EagerAttention, attention_weights
-from tfmcert.derivatives.evaluation import strict_arithmetic
-from tfmcert.derivatives.products import LabelFunction, evaluate, evaluate_with_graph
+from tfmcert.derivatives.evaluation import LabelFunction, evaluate, evaluate_with_graph, strict_arithmetic
 from tfmcert.errors import AssumptionError
 
 
@@ -83,7 +82,7 @@ def require_all_attention_intercepted(g: LabelFunction, labels: torch.Tensor) ->
     with strict_arithmetic():
         with EagerAttention(block_scores=True) as attention:
             predictions = evaluate_with_graph(g, labels.detach().requires_grad_(), may_be_flat=True)
-        attention.check_nothing_escaped(predictions)
+        attention.require_twice_differentiable(predictions)
 
 
 def replaying(g: LabelFunction, cached: Sequence[Scores | None]) -> LabelFunction:

@@ -11,7 +11,8 @@ from sklearn.metrics import r2_score
 from tfmcert.certification.permutations import permutation_statistics
 from tfmcert.data.features import standardize_features
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, predictions_at, to_numpy
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import Derivatives, finite, predictions_at, to_numpy
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values, prefixed

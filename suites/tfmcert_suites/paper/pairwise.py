@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import LabelFunction, predictions_at, to_numpy
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import predictions_at, to_numpy
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, prefixed

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import LabelFunction, predictions_at
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import InputError
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.certificates import norm, ratio, share
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.sketch import ProbeEstimate, probe_estimate, tangent_probes

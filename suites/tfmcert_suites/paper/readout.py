@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tfmcert.derivatives.evaluation import strict_arithmetic
-from tfmcert.derivatives.products import LabelFunction
+from tfmcert.derivatives.evaluation import LabelFunction, strict_arithmetic
 from tfmcert.errors import AssumptionError, InputError
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, predictions_at, to_numpy
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import Derivatives, finite, predictions_at, to_numpy
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, prefixed

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.derivatives.products import Derivatives, LabelFunction, finite, predictions_at, to_numpy
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.products import Derivatives, finite, predictions_at, to_numpy
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array, TangentSpace, standardize
 from tfmcert_suites.paper.surrogates import Predict

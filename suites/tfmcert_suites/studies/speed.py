@@ -25,7 +25,7 @@ import tfmcert
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
 from tfmcert.derivatives.attention import EagerAttention
-from tfmcert.derivatives.products import LabelFunction
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.models.model import Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 

@@ -13,11 +13,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tfmcert.derivatives.bounded.planning import Block, Crossing, Plan
 from tfmcert.derivatives.bounded.recording import NotReplayableError, Program
 
-Values = dict[Crossing, torch.Tensor]
+Values = dict[Crossing, Tensor]
 """Values, tangents or adjoints at the cuts. One that is missing is zero."""
 
 
@@ -28,7 +29,7 @@ class Recomputation:
         self,
         program: Program,
         plan: Plan,
-        labels: torch.Tensor,
+        labels: Tensor,
         layers: Callable[[], AbstractContextManager[Any]],
         width: int,
     ) -> None:
@@ -44,24 +45,24 @@ class Recomputation:
         if ((self.predictions - own).abs() > tolerance).any():
             raise NotReplayableError("its calls give other predictions when they are repeated")
 
-    def gradients(self, weights: torch.Tensor) -> torch.Tensor:
+    def gradients(self, weights: Tensor) -> Tensor:
         """Rows of weights (m, queries) to gradients (m, n)."""
         groups = ([{self._end: row} for row in rows] for rows in weights.split(self._width))
         return torch.cat([self._backwards(adjoints) for adjoints in groups])
 
-    def linearize(self, weights: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    def linearize(self, weights: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The gradient of the weighted sum, and the function from directions (k, n) to its Hessian's products."""
         adjoints = {self._end: weights}
         gradient = self._backwards([adjoints], keep=True)[0]
 
-        def multiply(directions: torch.Tensor) -> torch.Tensor:
+        def multiply(directions: Tensor) -> Tensor:
             return torch.cat(
                 [self._backwards(self._forwards(adjoints, rows)) for rows in directions.split(self._width)]
             )
 
         return gradient, multiply
 
-    def _forwards(self, adjoints: Values, directions: torch.Tensor) -> list[Values]:
+    def _forwards(self, adjoints: Values, directions: Tensor) -> list[Values]:
         """Each direction's curvature terms c."""
         tangents = [{self._start: direction} for direction in directions]
         curvatures: list[Values] = [{} for _ in directions]
@@ -82,7 +83,7 @@ class Recomputation:
                     tangent.pop(name, None)
             tangent |= found
 
-    def _backwards(self, columns: list[Values], *, keep: bool = False) -> torch.Tensor:
+    def _backwards(self, columns: list[Values], *, keep: bool = False) -> Tensor:
         """Pulls each column's terms back to the labels. With `keep`, it is left with the adjoint at every cut."""
         for block in reversed(self._blocks):
             if any(name in column for column in columns for name in block.outputs):
@@ -119,7 +120,7 @@ def _pull(outputs: Values, adjoints: Values, inputs: Values, *, create_graph: bo
     names = [name for name, output in outputs.items() if output.requires_grad and name in adjoints]
     if not names or not inputs:
         return {}
-    found: Sequence[torch.Tensor | None] = torch.autograd.grad(
+    found: Sequence[Tensor | None] = torch.autograd.grad(
         [outputs[name] for name in names],
         list(inputs.values()),
         [adjoints[name] for name in names],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,9 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tfmcert.derivatives.attention import EagerAttention, score_bytes
 from tfmcert.derivatives.evaluation import LabelFunction, evaluate_with_graph
 from tfmcert.derivatives.footprint import Footprint, attend_in_tiles, dropping_saved, native_attention
-
-# MERGED
-# A label map as a list of torch calls, any stretch of which can be run again.
 
 
 class NotReplayableError(Exception):
@@ -60,7 +58,7 @@ class Instruction:
     overwrites: Memory | None = None
     footprint: Footprint = field(default_factory=Footprint)
 
-    def run(self, values: dict[Variable, torch.Tensor]) -> None:
+    def run(self, values: dict[Variable, Tensor]) -> None:
         """Reads its variables from `values`, and adds its results."""
         leaves = [values[leaf] if isinstance(leaf, Variable) else leaf for leaf in self.arguments]
         args, kwargs = tree_unflatten(leaves, self.structure)
@@ -74,10 +72,12 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Program:
+    """A label map as a list of torch calls, any stretch of which can be run again."""
+
     instructions: list[Instruction]
     labels: Variable
     output: Variable
-    predictions: torch.Tensor
+    predictions: Tensor
     """What the map itself returned."""
     constant_bytes: int
     """Of the constants that the map computed on the way, which the program keeps alive."""
@@ -110,7 +110,7 @@ IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "t
 UNREPEATABLE = {"register_hook", "__set__"}
 
 
-def record_program(g: LabelFunction, y: torch.Tensor, *, block_scores: bool, tile_bytes: int) -> Program:
+def record_program(g: LabelFunction, y: Tensor, *, block_scores: bool, tile_bytes: int) -> Program:
     """Attention with more than `tile_bytes` of scores is written down as several calls."""
     labels = y.detach().clone().requires_grad_()
     recorder = _Recorder(labels, block_scores, tile_bytes)
@@ -126,7 +126,7 @@ def record_program(g: LabelFunction, y: torch.Tensor, *, block_scores: bool, til
 class _Recorder(EagerAttention):
     """Branches on values are followed as they fall at these labels, which is all that a derivative needs."""
 
-    def __init__(self, labels: torch.Tensor, block_scores: bool, tile_bytes: int) -> None:
+    def __init__(self, labels: Tensor, block_scores: bool, tile_bytes: int) -> None:
         super().__init__(block_scores=block_scores, labels=labels)
         self.instructions: list[Instruction] = []
         self.constant_bytes = 0
@@ -143,7 +143,7 @@ class _Recorder(EagerAttention):
     def note_saved(self, size: int) -> None:
         self._footprint.saved += size
 
-    def attend(self, *inputs: Any) -> torch.Tensor:
+    def attend(self, *inputs: Any) -> Tensor:
         return attend_in_tiles(self.run, self._tile_bytes, *inputs)
 
     def run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,7 @@ class _Recorder(EagerAttention):
             self.instructions.append(instruction)
         return result
 
-    def variable_of(self, tensor: torch.Tensor) -> Variable | None:
+    def variable_of(self, tensor: Tensor) -> Variable | None:
         """None for a constant."""
         node, storage = tensor.grad_fn, tensor.untyped_storage()
         if isinstance(node, BackwardCFunction) and self.lineage.follows(node):
@@ -186,7 +186,7 @@ class _Recorder(EagerAttention):
             raise NotReplayableError("part of it runs outside torch's Python functions, as TorchScript does")
         return self._variables.get(tensor)
 
-    def _before_overwriting_constant(self, target: torch.Tensor, is_dependent: bool) -> None:
+    def _before_overwriting_constant(self, target: Tensor, is_dependent: bool) -> None:
         """Earlier calls keep the values that they read. If the labels get in, every view of it becomes a variable."""
         storage = target.untyped_storage()
         for arguments, position in self._readers.pop(storage, ()):
@@ -197,7 +197,7 @@ class _Recorder(EagerAttention):
             self._wholes[storage] = self._insert(whole, torch.clone, whole.clone())
             self.constant_bytes += whole.nbytes
 
-    def _insert(self, result: torch.Tensor, func: Callable[..., Any], *args: Any) -> Variable:
+    def _insert(self, result: Tensor, func: Callable[..., Any], *args: Any) -> Variable:
         """Adds a call that the map did not make."""
         leaves, structure = tree_flatten((args, {}))
         reads = {leaf: result.requires_grad for leaf in leaves if isinstance(leaf, Variable)}
@@ -219,7 +219,7 @@ class _Recorder(EagerAttention):
         autocast = (self._device, torch.get_autocast_dtype(self._device)) if is_lowered else None
         return Instruction(func, leaves, structure, reads, torch.is_grad_enabled(), autocast)
 
-    def _declare(self, tensor: torch.Tensor) -> Variable:
+    def _declare(self, tensor: Tensor) -> Variable:
         memory = self._memories.setdefault(tensor.untyped_storage(), Memory())
         variable = Variable(tensor.nbytes, memory, tensor.shape, tensor.is_contiguous(), tensor.requires_grad)
         self._variables[tensor] = variable
@@ -227,14 +227,14 @@ class _Recorder(EagerAttention):
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: Any) -> list[Tensor]:
     return list(filter(_is_dense, tree_leaves(tree)))
 
 
-def _overwritten(name: str, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> torch.Tensor | None:
+def _overwritten(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> Tensor | None:
     """By torch's conventions. A write that follows none of them shows when the program's predictions are checked."""
     name = name.partition(".")[0]  # An operator of `torch.ops` has its overload after a dot.
     if _is_dense(kwargs.get("out")):

@@ -1,4 +1,4 @@
-"""The tangent and the curvature of a group of attention heads, by two formulas with the same value.
+"""The one-pass rule for scaled dot-product attention. Each group of heads takes the cheaper of two formulas.
 
 For row i and key j, with weights P and output o, the score's tangent is S = dq_i.k_j + q_i.dk_j, less its mean
 m_i under P. For a query with adjoint l, let W = P (l_i.v_j - l_i.o_i). Then
@@ -8,13 +8,93 @@ m_i under P. For a query with adjoint l, let W = P (l_i.v_j - l_i.o_i). Then
 Axes are named g (head), i (row), j (key), e (feature), q (query) and n (direction).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from tfmcert.derivatives.attention import attention_weights
+from tfmcert.derivatives.one_pass.rules import Dual, Operation, TangentRule
 from tfmcert.derivatives.one_pass.workspace import Gram, TileThreads, multiply
 
-Tangent = torch.Tensor | None
+Tangent = Tensor | None
+Group = tuple[int | slice, ...]
+
+ROWS_PER_FEATURE = 5
+"""Where the two formulas were measured to cost the same."""
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """The map's own kernel: the tape needs first derivatives only."""
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def attention(operation: Operation) -> None:
+    """Rows whose adjoint is exactly zero for every query are taken to be unused, and get a zero tangent.
+
+    They are a last layer's context rows, or padding. If one did matter, the engine's check would fail.
+    """
+    if operation.adjoint is None:
+        operation.out.zero_()
+        return
+    *inputs, mask, scale = operation.args
+    *batch, rows, _, directions = operation.out.shape
+
+    def batched(tensor: Tensor, trailing: int) -> Tensor:
+        return tensor.expand(*batch, *tensor.shape[-trailing:])[None]
+
+    values = [batched((each.value if isinstance(each, Dual) else each).to(operation.out), 2) for each in inputs]
+    keys, width = values[1].shape[-2:]
+    tangents = [batched(argument.tangent, 3) if isinstance(argument, Dual) else None for argument in inputs]
+    masks = None if mask is None else mask.expand(*batch, rows, keys)[None]
+    adjoints = operation.adjoint.movedim(0, -2)[None]
+
+    def work(group: Group, gram: Gram) -> None:
+        out, adjoint = operation.out[None][group], adjoints[group].flatten(0, -4)
+        used = adjoint.transpose(0, 1).flatten(1).any(1).nonzero()[:, 0].tolist()
+        span = slice(used[0], used[-1] + 1) if used else slice(0, 0)
+        out[..., : span.start, :, :] = out[..., span.stop :, :, :] = 0.0
+        if not used:
+            return
+        q, k, v = (tensor[group].flatten(0, -3) for tensor in values)
+        dq, dk, dv = (tensor if tensor is None else tensor[group] for tensor in tangents)
+        dq = dq if dq is None else dq[..., span, :, :]
+        dq, dk, dv = (t if t is None else operation.threads.buffers.packed(t).flatten(0, -4) for t in (dq, dk, dv))
+        P = attention_weights(q[:, span], k, None if masks is None else masks[group].flatten(0, -3)[:, span], scale)
+        centred = k - k.mean(1, keepdim=True)  # softmax ignores what all keys share, which would only cost digits
+        heads = Heads((q[:, span], centred, v), (dq, dk, dv), scale, P, adjoint[:, span], operation.threads)
+        if dq is None and dk is None:
+            result = through_values(heads)
+        elif has_many_rows(span.stop - span.start, width):
+            result = by_factors(heads, gram)
+        else:
+            result = by_scores(heads, gram)
+        out[..., span, :, :] = result.view(out[..., span, :, :].shape)
+
+    together = heads_together(operation.threads.tile, rows, keys, width, directions)
+    operation.threads.each(_groups([1, *batch], together), work)
+
+
+ATTENTION = TangentRule(attention, "attention")
+
+
+def has_many_rows(rows: int, features: int) -> bool:
+    return rows > ROWS_PER_FEATURE * features
+
+
+def heads_together(tile: int, rows: int, keys: int, features: int, directions: int) -> int:
+    return max(1, 2 * tile // ((rows + keys) * features * directions))
+
+
+def _groups(batch: list[int], size: int) -> list[Group]:
+    """Indices that cut the batch axes into pieces of at most `size` heads."""
+    axis = next(axis for axis in range(len(batch)) if prod(batch[axis + 1 :]) <= size)
+    step = size // prod(batch[axis + 1 :])
+    starts = range(0, batch[axis], step)
+    return [(*outer, slice(s, s + step)) for *outer, s in product(*map(range, batch[:axis]), starts)]
 
 
 class Heads:
@@ -22,18 +102,15 @@ class Heads:
 
     def __init__(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        dq: Tangent,
-        dk: Tangent,
-        dv: Tangent,
+        values: Sequence[Tensor],
+        tangents: Sequence[Tangent],
         scale: float,
-        P: torch.Tensor,
-        adjoint: torch.Tensor,
+        P: Tensor,
+        adjoint: Tensor,
         threads: TileThreads,
     ) -> None:
-        self.n = next(tangent for tangent in (dq, dk, dv) if tangent is not None).shape[-1]
+        (q, k, v), (dq, dk, dv) = values, tangents
+        self.n = next(tangent for tangent in tangents if tangent is not None).shape[-1]
         self.scaled_q, self.scaled_k, self.v, self.scale = q * scale, k * scale, v, scale
         self.dq, self._dk = dq, dk
         self.dv = v.new_zeros(*v.shape, self.n) if dv is None else dv
@@ -44,7 +121,7 @@ class Heads:
         self._tile = threads.tile
 
     @property
-    def dk(self) -> torch.Tensor:
+    def dk(self) -> Tensor:
         if self._dk is None:
             self._dk = self.v.new_zeros(*self.scaled_k.shape, self.n)
         return self._dk
@@ -54,7 +131,7 @@ class Heads:
         pieces = -(-count // step)
         return [slice(count * index // pieces, count * (index + 1) // pieces) for index in range(pieces)]
 
-    def dots(self, vectors: torch.Tensor, tangents: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    def dots(self, vectors: Tensor, tangents: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each of `vectors` (g a e) with each of `tangents` (g b e n), as g a b n, for a few a at a time."""
         groups, count, width, _ = tangents.shape
         by_feature = self.packed(tangents.transpose(1, 2)).flatten(2)
@@ -63,12 +140,12 @@ class Heads:
             yield span, self.product(vectors[:, span], by_feature).view(groups, -1, count, self.n)
 
 
-def through_values(h: Heads) -> torch.Tensor:
+def through_values(h: Heads) -> Tensor:
     """sum_j P dv_j, which is the whole tangent when the scores are constant."""
     return h.product(h.P, h.dv.flatten(2)).unflatten(2, (-1, h.n))
 
 
-def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
+def by_scores(h: Heads, gram: Gram) -> Tensor:
     """Form S and follow the formula. The Gram product runs over all pairs, so this suits few rows."""
     out = through_values(h)
     groups, rows, queries, keys = h.W.shape
@@ -94,7 +171,7 @@ def by_scores(h: Heads, gram: Gram) -> torch.Tensor:
     return out
 
 
-def by_factors(h: Heads, gram: Gram) -> torch.Tensor:
+def by_factors(h: Heads, gram: Gram) -> Tensor:
     """Split S into A = dq.k and C = q.dk, so that the Gram products run over features, not over pairs."""
     groups, rows, queries, value_width = h.adjoint.shape
     out = through_values(h)
@@ -146,7 +223,7 @@ def _add_key_terms(h: Heads, gram: Gram) -> None:
         gram.add_cross(sources.unflatten(2, (width, queries)).movedim(3, 0), h.dk[:, j])
 
 
-def _add_query_value_term(h: Heads, dq: torch.Tensor, gram: Gram) -> None:
+def _add_query_value_term(h: Heads, dq: Tensor, gram: Gram) -> None:
     """A with dv."""
     adjoint, P = h.adjoint.permute(0, 3, 2, 1).flatten(1, 2).contiguous(), h.P.mT.contiguous()
     for j, A in h.dots(h.scaled_k, dq):
@@ -154,6 +231,6 @@ def _add_query_value_term(h: Heads, dq: torch.Tensor, gram: Gram) -> None:
         gram.add_cross(sources.unflatten(2, (-1, gram.queries)).movedim(3, 0), h.dv[:, j])
 
 
-def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right over two batch axes, with no temporary. `total` is contiguous."""
     total.flatten(0, 1).baddbmm_(left.expand(*total.shape[:2], -1, -1).flatten(0, 1), right.flatten(0, 1))
