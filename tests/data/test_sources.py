@@ -103,6 +103,14 @@ def test_contexts_are_disjoint_from_their_held_out_rows():
     assert first.digest != second.digest
 
 
+def test_fewer_held_out_rows_keep_the_context_and_change_the_digest():
+    table = load_table("diabetes")
+    whole, short = draw_context(table, 48, 2), draw_context(table, 48, 2, held_out=64)
+    assert short.X.equals(whole.X)
+    assert short.X_held_out.equals(whole.X_held_out[:64])
+    assert short.digest != whole.digest
+
+
 def test_only_the_context_decides_the_encoding():
     X = pd.DataFrame({"kind": ["b", "c", "b"], "empty": [None] * 3, "x": [1, np.inf, 3]})
     context, queries = encode_features(X, pd.DataFrame({"x": [5, 6], "kind": ["a", "c"], "empty": [1, 2]}))

@@ -81,7 +81,7 @@ def test_a_stable_estimator_costs_one_fit(task):
 def test_ties_in_trees_and_a_converged_classifier_excuse_nothing(task):
     X, y, X_query = task
     trees = Bare(GradientBoostingRegressor(n_estimators=5), {})
-    assert reach_of(trees, GivenRows.of_estimator(X, y, X_query))["drift.predictions"] == 0
+    assert reach_of(trees, GivenRows.of_estimator(X, y, X_query))["drift.predictions"] < 1e-12
     classes = GivenRows.of_estimator(X, np.where(y > 0, "high", "low"), X_query)
     assert reach_of(Bare(LogisticRegression, {}), classes)["drift.predictions"] < 1e-9
 

@@ -55,7 +55,9 @@ class Context:
         return digest.hexdigest()
 
 
-def draw_context(table: Table, rows: int, queries: int, seed: int = 0, index: int = 0) -> Context:
+def draw_context(
+    table: Table, rows: int, queries: int, seed: int = 0, index: int = 0, held_out: int = HELD_OUT
+) -> Context:
     """Context number `index` of the series that `seed` names."""
     if rows < MIN_ROWS:
         raise InputError(f"too few rows: a context needs at least {MIN_ROWS}, not {rows}")
@@ -66,7 +68,7 @@ def draw_context(table: Table, rows: int, queries: int, seed: int = 0, index: in
         fix = f"use --rows {total - spare} or fewer" if total - spare >= MIN_ROWS else "bring a larger table"
         raise InputError(f"too few rows: {table.name} has {total}, and {rows} are needed plus {spare} held out; {fix}")
     order = Stream(seed, index).permutation(total)
-    inside, outside = order[:rows], order[rows : rows + max(queries, HELD_OUT)]
+    inside, outside = order[:rows], order[rows : rows + max(queries, held_out)]
     if np.ptp(table.labels[inside]) == 0:
         fault = "has no label variance" if table.classes is None else "holds only one class"
         raise InputError(f"context {index} of {table.name} {fault}; use more --rows or another --seed")

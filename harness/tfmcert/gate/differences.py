@@ -10,7 +10,7 @@ from tfmcert.measure.record import Inputs, Record
 from tfmcert.provenance import UNKNOWN
 
 ASPECTS = ("weights", "code", "dependencies", "data", "features", "options", "platform", "processor", "precision")
-NOT_OPTIONS = ("measurements", "save_hessians", "rows", "queries", "seed", "task")
+NOT_OPTIONS = ("measurements", "save_hessians", "rows", "queries", "held_out", "seed", "task")
 """These cannot move a result that is compared, or they stop the comparison."""
 
 

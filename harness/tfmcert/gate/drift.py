@@ -11,7 +11,7 @@ from tfmcert.measure.checks import Check, bound, with_evidence
 from tfmcert.measure.options import Drift
 from tfmcert.measure.record import Inputs, Result
 
-SAME_CONTEXT = ("rows", "queries", "seed", "task")
+SAME_CONTEXT = ("rows", "queries", "held_out", "seed", "task")
 OPERATORS = ("predictions", "sensitivities", "curvature")
 SIZES, ERRORS = ("a_t_share", "x_sep_share", "effect"), {"nmse": "NMSE", "log_loss": "log loss"}
 

@@ -160,6 +160,7 @@ class Options(Strict):
     rows: int = _option(256, "Rows in a context.", ge=5, le=MAX_ROWS)
     contexts: int = _option(3, "How many contexts to draw.", ge=1, le=MAX_CONTEXTS)
     queries: int = _option(4, "Queries per context.", ge=1, le=MAX_QUERIES)
+    held_out: int = _option(512, "The most held-out rows that are scored, at least 32.", ge=32, le=MAX_ROWS)
     seed: int = _option(0, "Decides the rows and the probes.", ge=0)
     method: MethodName = _option("exact", "exact, sketch or black-box; none takes measurements without a verdict.")
     measurements: Annotated[tuple[str, ...], BeforeValidator(as_list)] = _option((), "What else to measure.")

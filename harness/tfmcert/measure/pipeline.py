@@ -34,7 +34,7 @@ from tfmcert.provenance.machine import watching_memory
 
 def context_for(table: Table, setting: Setting, index: int) -> Context:
     try:
-        return draw_context(table, setting.rows, setting.queries, setting.seed, index)
+        return draw_context(table, setting.rows, setting.queries, setting.seed, index, setting.held_out)
     except InputError:
         if setting.method != "none" or not setting.wanted <= {"contracts", "counts"}:
             raise

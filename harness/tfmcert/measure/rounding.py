@@ -81,7 +81,8 @@ def _by_refitting(case: Case, result: Result, tables: dict[str, Array]) -> Itera
 
     move = np.abs(fit.afresh(labels, partial(_features_changed, step=step, draw=0)) - observed).max() / scale
     if move < STABLE * step:
-        # Each entry of a fingerprint adds up to four fits.
+        # One rounding of the outputs may have hidden the move, and an entry of a fingerprint adds up to four fits.
+        move = max(move, step * np.abs(observed).max() / scale)
         yield _of_fingerprint(tables, {name: np.full_like(table, 4 * move) for name, table in tables.items()})
         return
     # A draw takes four fits, so all of them together cost no more than the verdict did.

@@ -71,7 +71,7 @@ def _validation_loss(X: Array, y: Array, penalty: float) -> float:
 
 ACCURACY = Measurement(
     name="accuracy",
-    meaning="The error on up to 512 held-out rows, beside that of a tuned linear model on the same context.",
+    meaning="The error on the held-out rows, beside that of a tuned linear model on the same context.",
     tasks=TASKS,
     automatic=("exact", "sketch", "black-box"),
     figures=(
