@@ -16,6 +16,8 @@ from tfmcert.cost.counts import Counts
 from tfmcert.cost.workloads import SERVED, SIZES, Size, count_workloads
 from tfmcert.derivatives.counter import count
 from tfmcert.errors import AssumptionError
+from tfmcert.gate.acceptance import Signature
+from tfmcert.gate.outcome import Finding
 from tfmcert.grid.reading import read_grid
 from tfmcert.measure.measurements.cost import COUNTS
 from tfmcert.measure.record import Result
@@ -120,10 +122,18 @@ def test_a_cache_is_found_inside_a_pipeline():
 def test_a_second_pass_doubles_the_operations_and_removing_it_halves_them():
     found = checks(counts_of(), counts_of("twice"))
     assert (found["flops_ratio"].passed, found["flops_ratio"].value, found["peak_ratio"].value) == (False, 2, 1)
-    assert found["flops_ratio"].kind == counts_of().digest != counts_of("twice").digest
     assert checks(counts_of("twice"), counts_of())["flops_ratio"].passed
     lenient = SETTING.model_copy(update={"drift": SETTING.drift.model_copy(update={"cost_ratio": 2})})
     assert checks(counts_of(), counts_of("twice"), lenient)["flops_ratio"].passed
+
+
+def test_accepting_a_rise_accepts_no_other_though_the_largest_ratio_is_the_same():
+    def signature(old, new):
+        return Signature.of([Finding("toy", checks(counts_of(*old), counts_of(*new))["flops_ratio"])])
+
+    accepted = str(signature((), ("twice",)))
+    assert signature((), ("twice",)).matches(accepted)
+    assert not signature(("blocks",), ("blocks", "twice")).matches(accepted)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
 """The counts as a record stores them, and what grew from one record's to another's."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel
 
 Quantity = Literal["flops", "peak"]
 PHASES = ("fitting", "predicting")
@@ -24,12 +23,6 @@ class Counts(BaseModel):
     peak: dict[str, list[list[int]]] = {}
     raised: dict[str, str] = {}
     """The error of each workload that the estimator did not finish."""
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def digest(self) -> str:
-        counts = self.model_dump_json(include={"modules", "weights", "flops", "peak"})
-        return hashlib.sha256(counts.encode()).hexdigest()[:12]
 
     def by_module(self, count: list[int]) -> Counter[str]:
         return Counter(dict(zip(self.modules, count, strict=True)))

@@ -4,9 +4,10 @@ import gc
 import time
 import warnings
 from collections.abc import Iterator
+from math import log
 from typing import Any
 
-from tfmcert.cost.counts import MINOR, PHASES, Counts, Quantity, changes
+from tfmcert.cost.counts import MINOR, PHASES, Change, Counts, Quantity, changes
 from tfmcert.cost.workloads import SIZES, count_workloads
 from tfmcert.measure.case import Case
 from tfmcert.measure.checks import Check
@@ -63,22 +64,30 @@ def _compare(baseline: Result, result: Result, setting: Choices) -> Iterator[Che
     limit = setting.drift.cost_ratio
     for quantity, noun in NOUNS.items():
         key, name = f"cost.{quantity}_ratio", f"the ratio of {noun}"
-        found = sorted(changes(old, new, quantity), key=lambda change: -change.ratio)
-        if not found:
+        if not (found := list(changes(old, new, quantity))):
             yield Check(key, name, True, f"not counted: {_why_not(old, new) or f'there are no {noun} to compare'}")
             continue
-        worst, over = found[0], sum(change.ratio > limit for change in found)
-        message = f"the {noun} are at most {worst.ratio:.3g} times what they were, in {len(found)} counts"
-        if over:
-            module, rise = worst.module
-            then, now, added = (_amount(quantity, value) for value in (worst.old.total(), worst.new.total(), rise))
-            minor = f" (to {MINOR:.0%} of that workload)" if worst.old.total() < worst.floor else ""
-            message = (
-                f"the {noun} for {worst.activity} rose from {then} to {now}, with {added} more "
-                f"{f'in {module}' if module else 'outside any module'}; the ratio{minor} is {worst.ratio:.3g}, "
-                f"and {over} of {len(found)} counts are over the limit of {limit:g}"
-            )
-        yield Check(key, name, not over, message, worst.ratio, limit, kind=old.digest)
+        worst = max(found, key=lambda change: change.ratio)
+        if worst.ratio <= limit:
+            is_same = all(change.old == change.new for change in found)
+            how = "the same" if is_same else f"at most {worst.ratio:.2f} times what they were"
+            yield Check(key, name, True, f"the {noun} are {how} in all {len(found)} counts", worst.ratio, limit)
+            continue
+        over = f"{sum(change.ratio > limit for change in found)} of {len(found)} counts are over the limit of {limit:g}"
+        # To accept the rise is to accept every count of both sides, each to about 1%.
+        evidence = tuple(100 * log(max(side.total(), one.floor)) for one in found for side in (one.old, one.new))
+        yield Check(key, name, False, f"{_rise(worst, quantity)}, and {over}", worst.ratio, limit, evidence=evidence)
+
+
+def _rise(change: Change, quantity: Quantity) -> str:
+    module, rise = change.module
+    then, now, added = (_amount(quantity, value) for value in (change.old.total(), change.new.total(), rise))
+    place = f"in {module}" if module else "outside any module"
+    basis = f" to {MINOR:.0%} of that workload" if change.old.total() < change.floor else ""
+    return (
+        f"the {NOUNS[quantity]} for {change.activity} rose from {then} to {now}, with {added} more {place}; "
+        f"the ratio{basis} is {change.ratio:.3g}"
+    )
 
 
 def _panels(results: list[Result]) -> Iterator[Sheet]:
