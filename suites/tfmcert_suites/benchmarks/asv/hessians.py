@@ -1,34 +1,23 @@
-"""What asv tracks across commits and package versions. Each environment holds one model package."""
+"""The speed, memory and accuracy of the derivatives."""
 
-import os
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
 from typing import Any
 
-PIN = "TFMCERT_BENCHMARK_PIN"
-"""Names the release that an environment is meant to run, as in `tabicl==2.2.0`."""
-MODELS = {"tabicl": "tabicl-v2", "tabpfn": "tabpfn-v3", "tabdpt": "tabdpt-v{minor}"}
+from .pinned import pinned_model
+
 ROWS, QUERIES, PRODUCTS = 64, 4, 8
 MANY_ROWS = 384
 """Enough for a graph to show beside the interpreter's own memory."""
 
 
 def label_map(rows: int = ROWS) -> Any:
-    """Random weights at miniature size, which every release of every package can build."""
-    package, _, pinned = os.environ[PIN].partition("==")
-    # Each matrix entry is a separate `pip install`, and a later one can move an earlier one's pin.
-    if (installed := metadata.version(package)) != pinned:
-        raise AssertionError(f"this environment is meant to run {package} {pinned}, and has {installed}")
-
     from tfmcert.data.contexts import draw_context
     from tfmcert.data.sources import load_table
-    from tfmcert.models.model import Model
 
-    model = Model(MODELS[package].format(minor=".".join(pinned.split(".")[:2])), "untrained")
     context = draw_context(load_table("diabetes"), rows, QUERIES)
-    return model.label_map(context.X, context.y, context.X_query)
+    return pinned_model().label_map(context.X, context.y, context.X_query)
 
 
 def _fastest(work: Callable[[], object], repeats: int) -> float:
