@@ -46,6 +46,8 @@ class Network(nn.Module):
             hidden = block(hidden)
         while "value-dependent" in self.faults and hidden.std() > 0.01:
             hidden = hidden / 2
+        while "waits" in self.faults and (hidden == hidden.flatten()[0]).all():
+            hidden = self.blocks[0](hidden)
         return hidden
 
 
@@ -189,14 +191,15 @@ def test_an_estimator_that_now_raises_before_it_reaches_torch_fails():
 
 
 def never_dry(monkeypatch):
-    monkeypatch.setattr(workloads, "count", lambda work, dry: count(work))
+    monkeypatch.setattr(workloads, "count", lambda work, **_: count(work))
 
 
-def test_a_network_whose_path_depends_on_its_activations_is_run_for_real(monkeypatch):
+@pytest.mark.parametrize("fault", ["value-dependent", "waits"])
+def test_a_network_whose_path_depends_on_its_activations_is_run_for_real(fault, monkeypatch):
     monkeypatch.setattr(workloads, "SERVED", SERVED[:2])
-    found = count_workloads(partial(Toy, ("value-dependent",)))
+    found = count_workloads(partial(Toy, (fault,)))
     never_dry(monkeypatch)
-    assert found == count_workloads(partial(Toy, ("value-dependent",)))
+    assert found == count_workloads(partial(Toy, (fault,)))
 
 
 @pytest.mark.parametrize(
@@ -209,7 +212,7 @@ def test_a_package_has_the_same_counts_dry_and_for_real(name, task, cache, monke
     options = {"n_estimators": 2} | ({"inference_precision": "float32"} if name == "tabpfn-v3" else {})
     make = partial(Model(name, "miniature", task=task, options=options).estimator, default=True)
     were_dry = []
-    monkeypatch.setattr(workloads, "count", lambda work, dry: were_dry.append(dry) or count(work, dry=dry))
+    monkeypatch.setattr(workloads, "count", lambda work, dry, **_: were_dry.append(dry) or count(work, dry=dry))
     found = count_workloads(make)
     assert were_dry[-1]
     assert [cache in name for name in found.flops] == [False, True, True]

@@ -75,10 +75,13 @@ def count_workloads(make: Callable[[], Any], progress: Progress = silent) -> Cou
     first = _attempt(_configured(estimator, one_member), Size(), dry=False)
     if not (first.ran_torch or first.error):
         return Counts()
-    real, dry = (_attempt(estimator, Size(), dry=dry) for dry in (False, True))
-    may_be_dry, attempts = not (real.error or dry.error) and real.totals == dry.totals, dict[str, _Attempt]()
+    real = _attempt(estimator, Size(), dry=False)
+    # A loop that waits for an activation to change would never end in a dry count.
+    dry = _attempt(estimator, Size(), dry=True, max_effort=2 * max(phase.effort for phase in real.phases))
+    may_be_dry = not (real.error or dry.error) and real.totals == dry.totals
     del estimator
 
+    attempts: dict[str, _Attempt] = {}
     plan = [(route, SIZES) for route in routes] + [(route | one_member, SERVED) for route in routes[1:] or routes]
     for index, (options, sizes) in enumerate(plan):
         for size, attempt in zip(sizes, _attempts(_configured(make(), options), sizes, may_be_dry), strict=False):
@@ -108,7 +111,7 @@ def _configured(estimator: Any, options: Options) -> Any:
     return with_options(estimator, repeatable_options(parameters(estimator)) | options)
 
 
-def _attempt(estimator: Any, size: Size, *, dry: bool) -> _Attempt:
+def _attempt(estimator: Any, size: Size, **counting: Any) -> _Attempt:
     X, X_query = np.vsplit(Stream(*size).normal(size.rows + size.queries, size.columns), [size.rows])
     y = X[:, 0] + np.sin(2 * X[:, 1])
     if is_classifier(estimator):
@@ -124,14 +127,16 @@ def _attempt(estimator: Any, size: Size, *, dry: bool) -> _Attempt:
                 raise
             attempt.error = summary(error)
 
-    for work in (partial(estimator.fit, X, y), partial(predict, estimator, X_query)):
+    gives_only_classes = is_classifier(estimator) and not hasattr(estimator, "predict_proba")
+    ask = estimator.predict if gives_only_classes else partial(predict, estimator)
+    for work in (partial(estimator.fit, X, y), partial(ask, X_query)):
         if not attempt.error:
-            attempt.phases.append(count(partial(noting_errors, work), dry=dry))
+            attempt.phases.append(count(partial(noting_errors, work), **counting))
     return attempt
 
 
 def _attempts(estimator: Any, sizes: tuple[Size, ...], dry: bool) -> Iterator[_Attempt]:
-    """One for each size, after one that warms the estimator up. `SERVED` ends at an error, or where it gets dear."""
+    """One for each size, after one that warms the estimator up. `SERVED` ends at an error, or when too costly."""
     _attempt(estimator, Size(), dry=dry)
     predictions = list[Count]()
     for size in sizes:
@@ -147,7 +152,7 @@ def _attempts(estimator: Any, sizes: tuple[Size, ...], dry: bool) -> Iterator[_A
 
 
 def _is_affordable(served: list[Count]) -> bool:
-    """Whether the next size is, by a q + b q² through the last two. Memory that levels off earns a longer look."""
+    """Judges the next size by fitting a q + b q² to the last two. A peak that levels off is allowed more effort."""
     q0, q1, q2 = (size.queries for size in SERVED[len(served) - 2 : len(served) + 1])
 
     def expected(first: float, second: float) -> float:
@@ -167,9 +172,7 @@ def _stored(attempts: dict[str, _Attempt]) -> Counts:
         raise AssumptionError(f"the estimator's cost cannot be counted, since it raises {next(iter(raised.values()))}")
     fitting, predicting = next(iter(counted.values()))
     weights = fitting.weights | predicting.weights
-    modules = sorted(
-        {*weights, *(module for both in counted.values() for one in both for module in one.flops + one.peak)}
-    )
+    modules = sorted(sum((phase.flops + phase.peak for phases in counted.values() for phase in phases), weights))
 
     def listed(by_module: Counter[str]) -> list[int]:
         return [by_module[module] for module in modules]

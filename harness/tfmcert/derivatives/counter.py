@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from math import prod
+from math import inf, prod
 from multiprocessing.pool import ThreadPool
 from typing import Any
 from unittest import mock
@@ -50,17 +50,18 @@ class Count:
     """A rough guess at the seconds that counting took on one core. Unlike a time, it repeats."""
 
 
-def count(work: Callable[[], object], *, dry: bool = False) -> Count:
+def count(work: Callable[[], object], *, dry: bool = False, max_effort: float = inf) -> Count:
     """Call `work` and count it. It changes settings of the whole process meanwhile, so nothing may run beside it.
 
     A `dry` count takes attention, and each product with a weight, to be a constant. That saves most of a large
     network's time and spoils its outputs. The count is the same unless the network picks its path by its activations.
+    Past `max_effort`, each operator raises a `TimeoutError`.
 
     >>> counted = count(lambda: torch.ones(3, 4) @ torch.ones(4, 5))
     >>> counted.flops.total(), counted.peak.total()
     (120, 188)
     """
-    meter = _Meter(dry)
+    meter = _Meter(dry, max_effort)
     memory = psutil.virtual_memory()._replace(total=FREE_MEMORY, available=FREE_MEMORY, free=FREE_MEMORY, used=0)
     with ExitStack() as stack:
         # The collector would free a cycle's tensors at no fixed point, so the meter calls it.
@@ -73,7 +74,9 @@ def count(work: Callable[[], object], *, dry: bool = False) -> Count:
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(meter.enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(meter.leave, always_call=True))
         stack.enter_context(meter.following_threads())
-        stack.callback(setattr, meter, "dry", False)  # A thread that outlives the count stays in the mode.
+        stack.callback(
+            vars(meter).update, dry=False, max_effort=inf
+        )  # A thread that outlives the count stays in the mode.
         with meter:
             work()
     meter.made.clear()
@@ -165,9 +168,9 @@ class _Ledger:
 
 
 class _Meter(TorchDispatchMode):
-    def __init__(self, dry: bool) -> None:
+    def __init__(self, dry: bool, max_effort: float) -> None:
         super().__init__()
-        self.dry, self.count, self.ledgers = dry, Count(), list[_Ledger]()
+        self.dry, self.max_effort, self.count, self.ledgers = dry, max_effort, Count(), list[_Ledger]()
         self.made: dict[int, tuple[_Ledger, str, int, weakref.ref[Any]]] = {}
         """Each storage that is still alive: who made it, and its bytes."""
         self._paths = weakref.WeakKeyDictionary[nn.Module, str]()
@@ -188,6 +191,8 @@ class _Meter(TorchDispatchMode):
         # A lazy copy shares its memory too. An array from NumPy arrives as a view that is said to be fresh.
         if (op.is_view and op is not aten.lift_fresh.default) or op is aten._lazy_clone.default:
             return op(*args, **kwargs)
+        if self.count.effort > self.max_effort:
+            raise TimeoutError("the work is past the effort allowed for counting it")
         given = [] if op.is_view else _storages((args, tuple(kwargs.values())))
         stand_in = self._stand_in(op, args, given) if self.dry else None
         out = op(*args, **kwargs) if stand_in is None else stand_in
