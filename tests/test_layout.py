@@ -5,8 +5,8 @@ import pytest
 
 
 def import_cycle(*packages):
-    """Imports inside functions count. Those only for the type checker never run, and do not."""
-    graph = grimp.build_graph(*packages, exclude_type_checking_imports=True, cache_dir=None)
+    """Imports inside functions count, and so do those for the type checker."""
+    graph = grimp.build_graph(*packages, cache_dir=None)
     try:
         TopologicalSorter({name: graph.find_modules_directly_imported_by(name) for name in graph.modules}).prepare()
     except CycleError as error:

@@ -25,7 +25,7 @@ from tfmcert.progress import Progress, silent
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a subject knows of itself."""
+    """Where a subject's weights and code come from."""
 
     weights: Weights
     modules: Sequence[str] = ()
@@ -33,7 +33,7 @@ class Provenance:
     distributions: Sequence[str] = ()
     device: str = "cpu"
     options: Mapping[str, Any] = field(default_factory=dict)
-    """What it was built with, in place of the setting's own words for that."""
+    """The options that it was really built with. They replace the setting's in the record."""
     adjustments: Mapping[str, str] = field(default_factory=dict)
     caveats: Sequence[str] = ()
     """Such as an option that means nothing to it, where only loading it shows that."""
@@ -107,7 +107,7 @@ class Case:
     wanted: frozenset[str] = frozenset()
     """The measurements that were asked for."""
     progress: Progress = silent
-    """That of the stage in hand."""
+    """It reports on the method or measurement that is running."""
 
     @property
     def context(self) -> Context:

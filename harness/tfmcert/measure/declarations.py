@@ -60,7 +60,7 @@ class Measurement(Declared):
 
     run: Callable[["Case"], Values]
     methods: tuple[MethodName, ...] = METHODS
-    """Those that it can accompany."""
+    """The methods that it can accompany."""
     automatic: tuple[MethodName, ...] = ()
     """With these methods it is taken without being asked for."""
     readings: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from tfmcert.measure.declarations import TASKS, Figure, Method
 from tfmcert.measure.record import Operators, Result
 from tfmcert.provenance.machine import watching_precision
 
-CURVATURE = "per label deviation"
+CURVATURE = "per standard deviation"
 FLOOR = Figure("floor", "noise floor")
 FIGURES = (
     Figure("x_sep_share", "X_sep share", error=("x_sep_share_error", "x_sep_share_freedom")),
@@ -71,7 +71,7 @@ SKETCH = Method(
 )
 
 
-SIZE = "label deviations, or probability"
+SIZE = "standard deviations, or probability"
 
 
 def _by_refitting(case: Case) -> Result:

@@ -52,7 +52,7 @@ class _Loaded:
         return self.subject.provenance()
 
     def code(self, measuring: list[str]) -> Code:
-        """With that of the modules that do the measuring, which may be a third party's."""
+        """The subject's code and that of the measuring modules, which may be a third party's."""
         if (key := tuple(measuring)) not in self.codes:
             self.codes[key] = describe([*self.provenance.modules, *measuring], self.provenance.distributions)
         return self.codes[key]
@@ -139,7 +139,7 @@ class Request:
     for_gate: bool = True
     """Whether to take the fingerprint and the other readings that only a baseline needs."""
     warn: Callable[[str], None] = lambda caveat: None
-    """Hears each caveat as it arises. The record has them all."""
+    """Called with each warning as it arises. The record has them all."""
 
 
 def measure(
@@ -188,16 +188,16 @@ def _caveats(known: list[str], warn: Callable[[str], None]) -> Iterator[list[str
     """Our own warnings are collected. Those of the model's package are its business, and are dropped."""
     caveats: list[str] = []
 
-    def hear(message: Warning | str, category: type[Warning] = TfmcertWarning, *_: Any, **__: Any) -> None:
+    def collect(message: Warning | str, category: type[Warning] = TfmcertWarning, *_: Any, **__: Any) -> None:
         if issubclass(category, TfmcertWarning):
             caveats.append(str(message))
             warn(str(message))
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", TfmcertWarning)
-        warnings.showwarning = hear
+        warnings.showwarning = collect
         for caveat in known:
-            hear(caveat)
+            collect(caveat)
         yield caveats
 
 

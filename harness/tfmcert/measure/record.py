@@ -115,7 +115,7 @@ class Record(Document):
     warnings: list[str] = []
     seconds: float = 0.0
     peak_memory: int | None = None
-    """That of the whole process meanwhile, in MiB."""
+    """The whole process's peak during the measurement, in MiB."""
     threads: int | None = None
 
     @property

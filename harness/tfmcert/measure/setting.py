@@ -85,14 +85,14 @@ class Setting(Choices, Terms):
 
     def _source(self, figure: str) -> Measurement | None:
         """None if the method or the subject gives the figure anyway."""
-        return None if figure in self._figures_of(self._givens) else catalogue().source(figure)
+        return None if figure in self._figures_of(self._always_run) else catalogue().source(figure)
 
     @property
-    def _givens(self) -> list[Declared]:
+    def _always_run(self) -> list[Declared]:
         return [catalogue().methods[self.method], self.kind]
 
     @property
-    def _needy(self) -> list[SubjectKind | Measurement]:
+    def _restricting(self) -> list[SubjectKind | Measurement]:
         return [self.kind, *(catalogue().measurements[name] for name in sorted(self.wanted))]
 
     @staticmethod
@@ -107,7 +107,7 @@ class Setting(Choices, Terms):
             return f"{self.model} has no use for it"
         if key in Options.model_fields and self.method not in (methods := methods_reading(key) or [self.method]):
             return f"only the method {' or '.join(methods)} reads it"
-        in_use = (option.name for declared in (*self._givens, *self.planned) for option in declared.options)
+        in_use = (option.name for declared in (*self._always_run, *self.planned) for option in declared.options)
         return "nothing that is measured reads it" if key in catalogue().options and key not in in_use else None
 
     @model_validator(mode="after")
@@ -122,13 +122,13 @@ class Setting(Choices, Terms):
         for key, bounds, _ in self.thresholds.limits():
             if bounds.figure not in known.figures:
                 raise unknown(f"figure under {key.partition('.')[0]}", bounds.figure, known.figures)
-            if bounds.figure not in self._figures_of([*self._givens, *self.planned]):
+            if bounds.figure not in self._figures_of([*self._always_run, *self.planned]):
                 task = " on classes" * (self.task == "classification")
                 raise ValueError(f"the method {self.method} does not measure what {key} bounds{task}")
-        for needy in self._needy:
-            if self.method not in needy.methods:
-                raise ValueError(f"{needy.name} needs the method {' or '.join(needy.methods)}")
-            if isinstance(needy, Measurement) and (conflict := needy.conflict(self)):
+        for declared in self._restricting:
+            if self.method not in declared.methods:
+                raise ValueError(f"{declared.name} needs the method {' or '.join(declared.methods)}")
+            if isinstance(declared, Measurement) and (conflict := declared.conflict(self)):
                 raise ValueError(conflict)
         if self.known_task:
             self.require_task(self.known_task)
@@ -146,9 +146,9 @@ class Setting(Choices, Terms):
                 f"{task} needs the method black-box: derivatives in discrete labels would describe a relaxation "
                 "of ours, and not the model"
             )
-        for needy in self._needy:
-            if task not in needy.tasks:
-                raise InputError(f"{needy.name} is for {' or '.join(needy.tasks)}, not {task}")
+        for declared in self._restricting:
+            if task not in declared.tasks:
+                raise InputError(f"{declared.name} is for {' or '.join(declared.tasks)}, not {task}")
 
 
 def warn_of_ignored(given: Iterable[tuple[Setting, Iterable[str]]]) -> None:

@@ -27,13 +27,13 @@ class Figure:
     label: str
     unit: str = ""
     averaged: Literal["mean", "error", "freedom", "sum", "lowest", "highest"] = "mean"
-    """Over a setting's contexts. A standard `error` and its degrees of `freedom` are pooled."""
+    """How it is combined over a setting's contexts. A standard `error` and its degrees of `freedom` are pooled."""
     shown: bool = True
     """Whether tables have a row for it. JSON always does."""
     interval: tuple[str, str] | None = None
     """The figures that hold its 95% interval."""
     error: tuple[str, str] | None = None
-    """Or, for a share, the figures that hold its standard error and the degrees of freedom of that."""
+    """For a share, the figures that hold its standard error and the degrees of freedom of that."""
     bound_on: str | None = None
     """The figure that it is a proven bound on."""
     quotient: tuple[str, str] | None = None

@@ -134,7 +134,7 @@ MEASUREMENT = Measurement(
         Figure("local_iterated_r2", "R² of the iterated local model"),
         Figure("local_class_r2", "R² on a member of the local model's class"),
         Figure("local_bandwidth", "the local model's bandwidth", "median distances", shown=False),
-        Figure("local_gain", "the local model's gain", "per label deviation", shown=False),
+        Figure("local_gain", "the local model's gain", "per standard deviation", shown=False),
         Figure("local_rounds", "the local model's rounds", shown=False),
         Figure("local_delta_perm", "Δperm of the local model"),
     ),

@@ -29,8 +29,8 @@ from tfmcert.quality.scoring import crps
 
 KEPT_LEVELS = (0.01, 0.05, 0.25, 0.75, 0.95, 0.99)
 NATS_PER_DEVIATION = 10
-"""A shift of d label deviations moves a normal log density of spread s by about d / s. This allows s = 0.1."""
-UNIT = "label deviations"
+"""A shift of d moves the log density of N(0, s²) by about d / s. This allows s = 0.1 of the labels' own."""
+UNIT = "standard deviations"
 
 
 def coverage(quantiles: Array, truth: Array, percent: int) -> float:
@@ -84,11 +84,11 @@ def _standardized(estimator: Any, case: Case) -> Forecast | None:
         return None
     if not all(np.isfinite(values).all() for values in (raw.quantiles, *raw.points.values())):
         raise AssumptionError("the estimator's quantiles or point predictions are not finite")
-    mean, deviation = case.context.y.mean(), case.context.y.std()
+    mean, std = case.context.y.mean(), case.context.y.std()
     return Forecast(
-        (raw.quantiles.astype(float) - mean) / deviation,
-        raw.log_density.astype(float) + np.log(deviation),
-        {name: (point.astype(float) - mean) / deviation for name, point in raw.points.items()},
+        (raw.quantiles.astype(float) - mean) / std,
+        raw.log_density.astype(float) + np.log(std),
+        {name: (point.astype(float) - mean) / std for name, point in raw.points.items()},
     )
 
 

@@ -56,7 +56,7 @@ VALIDATION = Measurement(
         Figure("validation_min_cosine", "validation cosine, worst", shown=False),
         Figure("validation_median_cosine", "validation cosine, median", shown=False),
         Figure("validation_matched_columns", "the fraction of Hessian columns that match", shown=False),
-        Figure("validation_step", "step of the differences", "label deviations", shown=False),
+        Figure("validation_step", "step of the differences", "standard deviations", shown=False),
         Figure("validation_hessian_over_gradient", "|H| / |gradient|", shown=False),
     ),
     run=lambda case: prefixed("validation", validate(case.g, case.y, case.setting.seed, case.progress)),

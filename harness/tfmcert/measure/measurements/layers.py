@@ -28,7 +28,7 @@ from tfmcert.models.model import only_network
 # Stored baselines depend on these four.
 PROJECTIONS, WIDTH, SEED, MISSING = 4, 1021, 20261226, 1.2345
 
-Side = Literal["in", "out"]
+Port = Literal["in", "out"]
 
 
 @lru_cache(maxsize=4)
@@ -110,7 +110,7 @@ class Trace:
     """
 
     def __init__(self) -> None:
-        self.readings: dict[tuple[str, Side], Reading] = {}
+        self.readings: dict[tuple[str, Port], Reading] = {}
         self._open: list[bool] = []
 
     def enter(self, name: str, is_holder: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -121,9 +121,9 @@ class Trace:
         self._open.pop()
         self._read(name, "out", output)
 
-    def _read(self, name: str, side: Side, value: Any) -> None:
-        if all(self._open) and (not self._open or (name, side) not in self.readings):
-            self.readings.setdefault((name, side), Reading()).add(value)
+    def _read(self, name: str, port: Port, value: Any) -> None:
+        if all(self._open) and (not self._open or (name, port) not in self.readings):
+            self.readings.setdefault((name, port), Reading()).add(value)
 
     def around(self, name: str, is_holder: bool, module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.enter(name, is_holder, module, args, kwargs)
@@ -175,7 +175,7 @@ def _read(case: Case) -> Values:
             predictions = fit.predict(X_query)
         if case.subject.task == "regression":
             predictions = (predictions - case.context.y.mean()) / case.context.y.std()
-        points = {f"{side} {name}".strip(): reading.stored() for (name, side), reading in trace.readings.items()}
+        points = {f"{port} {name}".strip(): reading.stored() for (name, port), reading in trace.readings.items()}
         points[PREDICTIONS] = Reading().add(torch.from_numpy(predictions)).stored()
         return {"layers": _without_repeats(points), **_weights(network)} if trace.readings else {}
     return {}
