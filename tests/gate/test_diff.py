@@ -53,7 +53,7 @@ def between(side, reading):
         (HOLDS, UNDECIDED, (3, None)),
         (UNDECIDED, UNDECIDED, (3, None)),
         (UNDECIDED, HOLDS, (3, None)),
-        (UNDECIDED, None, (3, None)),
+        (UNDECIDED, None, (1, "missing")),
         (None, HOLDS, (0, "not compared")),
         (None, gap(0.5), (1, "new")),
         (None, gap(0.5, "known"), (0, "not compared")),
@@ -164,6 +164,7 @@ datasets = ["diabetes"]
 method = "black-box"
 rows = 48
 contexts = 1
+budget = 24
 """
 
 
@@ -181,6 +182,9 @@ def test_rounding_on_another_processor_is_not_blamed_on_the_model(cli, tmp_path)
     assert gated.code == 3, gated.out
     assert "rounding alone" in gated.out
     assert "measure both sides on one machine" in gated.out
-    assert "What differs: kernels" in gated.out
-    cli("run", grid, "--out", here, "--set", "estimator.alpha=10")
-    assert cli("gate", here, "--baseline", there).code == 1
+    assert "What differs: the kernels" in gated.out
+    cli("gate", here, "--update-baseline --baseline", own := tmp_path / "baseline.json")
+    # On one machine a small change decides, and on two a large one still does.
+    for alpha, baseline in (1e-2, own), (1e4, there):
+        cli("run", grid, "--out", here, f"--set estimator.alpha={alpha}")
+        assert cli("gate", here, "--baseline", baseline).code == 1

@@ -1,19 +1,24 @@
-"""Whatever a release offered is still offered. `python tests/release/test_surface.py` prints today's surface."""
+"""Whatever a release offered is still offered. `python tests/release/test_surface.py` prints today's surface.
+
+A release's file keeps what that release added, less the keys that name a dependency, a layer or a parameter.
+"""
 
 import dataclasses
 import inspect
 import json
+import os
 import tempfile
 from contextlib import redirect_stdout, suppress
 from hashlib import sha256
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import typer.main
-from sklearn.linear_model import HuberRegressor
+from sklearn.linear_model import HuberRegressor, Ridge
 
 import tfmcert
 import tfmcert_controls
@@ -63,7 +68,10 @@ def results():
     g = tfmcert.label_map("tabdpt-v1.2", X[:12], X[:12, 0] ** 2, X[12:], weights="miniature")
     certified = tfmcert.certify(g, g.labels, attention=True, sources=True)
     black_box = tfmcert.certify_estimator(HuberRegressor(), X[:12], X[:12, 0] ** 2, X[12:])
+    checked = tfmcert.check_contracts(Ridge(), only=["tables/plain"])
     found = {
+        "check_contracts": checked,
+        "check_contracts.contracts": checked.contracts[0],
         "certify": certified,
         "certify.queries": certified.queries[0],
         "certify.attention": certified.attention,
@@ -120,6 +128,7 @@ def json_keys():
         "validate": f"validate {SMALL}",
         "calibrate": "calibrate --rows 16 --json",
         "models": "models --json",
+        "check": "check sklearn.linear_model:Ridge --only tables/plain --json",
         "gate": f"gate {stored / 'run'} --baseline {stored / 'baseline.json'} --json",
     }
     for name, command in commands.items():
@@ -130,6 +139,34 @@ def json_keys():
         for path in Path(folder).rglob("*.json"):
             document = json.loads(path.read_text())
             yield from (key for key in keys(document, document["kind"]) if "finished." not in key)
+
+
+SIDE = """
+from sklearn.linear_model import Ridge
+
+class Model(Ridge):
+    def predict(self, X):
+        return super().predict(X) + {fault}
+"""
+COMPARED = """
+models = ["model:Model"]
+datasets = ["diabetes"]
+contexts = 1
+method = "none"
+measurements = ["contracts"]
+only_contracts = ["tables/plain", "queries/alone/plain"]
+"""
+
+
+def compare_keys():
+    """Each finding in the lists `fixed` and `shared` is written as one in `failures` is."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TFMCERT_CACHE=f"{folder}/cache"):
+        for side, fault in ("old", "0"), ("new", "(len(X) == 1)"):
+            Path(folder, side).mkdir()
+            Path(folder, side, "model.py").write_text(SIDE.format(fault=fault))
+        Path(folder, "grid.toml").write_text(COMPARED)
+        found = printed(f"compare model:Model {folder}/old {folder}/new --grid {folder}/grid.toml --json")
+    return keys(json.loads(found), "compare")
 
 
 def names():
@@ -143,12 +180,12 @@ def miniatures():
     return [f"{path.relative_to(folder).as_posix()} {sha256(path.read_bytes()).hexdigest()}" for path in files]
 
 
-PARTS = [python, results, flags, json_keys, names, miniatures]
+PARTS = [python, results, flags, json_keys, compare_keys, names, miniatures]
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_nothing_released_is_gone(part):
-    released = {entry for release in RELEASES for entry in release[part.__name__]}
+    released = {entry for release in RELEASES for entry in release.get(part.__name__, ())}
     assert released
     assert sorted(released - set(part())) == []
 

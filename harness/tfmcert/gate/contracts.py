@@ -159,9 +159,9 @@ def _worse(old: Contract, new: Contract, growth: float) -> str | None:
         return f"is broken in another way than before ({old_kind})"
     if is_same_case and not (old_kind and kind) and old.has_outputs != new.has_outputs:
         return "is broken in another way than before"
-    if is_same_case and before is not None and after is not None and after > before * growth + OUTPUT_UNIT:
-        return f"is broken by {after:.2g}, and was by {before:.2g}"
-    return None
+    if not is_same_case or before is None or (after is not None and after <= before * growth + OUTPUT_UNIT):
+        return None
+    return f"has grown worse, from {before:.2g} to {'beyond measure' if after is None else f'{after:.2g}'}"
 
 
 def _outputs(old: Contract, new: Contract, least: float) -> Check:
@@ -200,7 +200,7 @@ def _narrowed_to(old: Record, new: Record) -> list[str]:
 def _gone(before: dict[str, Contract], after: dict[str, Contract], chosen: list[str]) -> Iterator[Check]:
     was_generated, is_generated = (any("inputs" in c.reading for c in side.values()) for side in (before, after))
     for name, old in before.items():
-        if name in after or not (old.status == "holds" or old.fails):
+        if name in after or old.status in ("refused", "skipped"):
             continue
         is_asked = was_generated == is_generated and not name.startswith(PLANNED)
         if is_asked and (not chosen or matches(name, chosen)):

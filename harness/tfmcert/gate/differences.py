@@ -68,7 +68,7 @@ def _in_short(aspect: str, name: str, before: str, after: str) -> tuple[str, str
         return package, f"the code of {package}" if part else f"{package} {before} -> {after}"
     if aspect == "weights":
         before, after = (re.sub(r", (sha256|revision) \w+", "", side) for side in (before, after))
-    is_digest = before == after or aspect in ("data", "features") or re.fullmatch("[0-9a-f]{32,}", after)
+    is_digest = before == after or name in ("data", "features", "kernels") or re.fullmatch("[0-9a-f]{32,}", after)
     return name, f"the {name}" if is_digest else f"{name}: {before} -> {after}"
 
 

@@ -101,9 +101,11 @@ def _verdicts(outcome: GateOutcome) -> str:
     shares = [(old.figures.get("x_sep_share"), now) for old, new in pairs if (now := new.figures.get("x_sep_share"))]
     share = ""
     if shares:
-        now = f"{fmean(new for _, new in shares):.2f}"
-        then = f"{fmean(old or new for old, new in shares):.2f}"
-        share = f"; the {'mean ' * (len(shares) > 1)}X_sep share is {now}" + (f" (was {then})" if then != now else "")
+        after = f"{fmean(new for _, new in shares):.2f}"
+        before = f"{fmean(old or new for old, new in shares):.2f}"
+        share = f"; the {'mean ' * (len(shares) > 1)}X_sep share is {after}" + (
+            f" (was {before})" if before != after else ""
+        )
     return f"{'Yes:' if set(verdicts) == {'joint'} else 'It is'} {found}{share}."
 
 

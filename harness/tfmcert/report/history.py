@@ -182,7 +182,7 @@ class History:
         for index, point in enumerate(self.points):
             if quality := self.qualities.get(point):
                 colour = TONES[QUALITY_TONES[quality.verdict]]
-                axes.vlines(index, *(100 * np.clip(quality.interval, -1, 1 + abs(quality.change))), colour, linewidth=2)
+                axes.vlines(index, *(100 * np.clip(quality.interval, -1, 1 + abs(quality.change))), colors=colour)
                 axes.plot(index, 100 * quality.change, "o", color=colour)
 
 

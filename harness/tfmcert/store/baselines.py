@@ -36,7 +36,7 @@ def write_baseline(records: Iterable[Record], path: Path) -> None:
     """The caller has gated the records. Their details and timings are left out."""
     if path.is_file():
         files.read(path, Baseline)  # A newer format, or a file that is something else, is never overwritten.
-    untimed = {"seconds": 0.0, "peak_memory": None, "threads": None}
+    untimed = {"seconds": 0.0, "peak_memory": None}
     kept = [
         record.model_copy(update={"result": result.model_copy(update={"details": {}}), **untimed})
         for record in records

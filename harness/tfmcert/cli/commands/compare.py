@@ -76,9 +76,8 @@ def compare(
 
     report = folder / output.REPORT if found.steps else None
     summary = formats.as_json(found) | {"report": report and str(report)}
-    context = Context(
-        folder / output.SCRIPTS, True, grid, ["tfmcert", "bisect", model, *_options_for_bisect(invocation)]
-    )
+    bisect = ["tfmcert", "bisect", model, *_options_for_bisect(invocation)]
+    context = Context(folder / output.SCRIPTS, is_comparison=True, grid=grid, bisect=bisect)
     by_step = formats.step_briefs(found, context)
     briefs = formats.briefs(found, by_step)
     if as_json:
