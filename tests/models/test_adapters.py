@@ -44,7 +44,7 @@ def test_tabdpt_1_3_under_its_own_release():
     assert "3 passed" in result.stdout, result.stdout
 
 
-@pytest.mark.parametrize("name", registry.PAPER_MODELS)
+@pytest.mark.parametrize("name", [*registry.PAPER_MODELS, "tabpfn-v3.5"])
 def test_a_miniature_validates_and_reproduces_its_package(name, task):
     X, y, X_query = task
     model, X, raw = Model(name, "miniature"), X.copy(), 50 + 7 * y

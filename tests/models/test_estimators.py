@@ -114,6 +114,21 @@ def test_an_added_model_takes_options_through_set_params(monkeypatch):
         Model("added", weights, task="classification")
 
 
+def test_one_miniature_of_tabpfn_v3_5_has_skill_on_both_tasks_with_the_packages_defaults():
+    regressor, classifier = (Model("tabpfn-v3.5", "miniature", task=task) for task in ("regression", "classification"))
+    assert regressor.checkpoint.path == classifier.checkpoint.path
+    X, noise = np.hsplit(np.random.default_rng(0).normal(size=(200, 4)), [3])
+    X[:, 1] = X[:, 1] > 0
+    y = np.sin(X[:, 0]) + X[:, 1] + 0.2 * noise[:, 0]
+    found = (
+        regressor.public_estimator().fit(X[:100], y[:100]).predict(X[100:], output_type="main", quantiles=[0.1, 0.9])
+    )
+    assert np.mean((found["mean"] - y[100:]) ** 2) < 0.2 * y.var()
+    assert 0.65 < np.mean((found["quantiles"][0] < y[100:]) & (y[100:] < found["quantiles"][1])) < 0.95
+    classes = np.digitize(y, [0, 1])
+    assert classifier.public_estimator().fit(X[:100], classes[:100]).score(X[100:], classes[100:]) > 0.7
+
+
 @pytest.mark.parametrize("name", TWO_MEMBERS)
 def test_a_classifier_miniature_tells_text_classes_apart(name):
     X, indices = blobs(3, 75)

@@ -52,7 +52,7 @@ def test_released_classifiers_have_their_published_sizes(name, parameters):
 
 
 @pytest.mark.parametrize("kind", ["regression", "classification"])
-@pytest.mark.parametrize("name", registry.PAPER_MODELS)
+@pytest.mark.parametrize("name", [*registry.PAPER_MODELS, "tabpfn-v3.5"])
 def test_miniatures_are_small(name, kind):
     path = resolve(name, "miniature", kind).path
     assert 10**5 < sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) <= 1.5e6
@@ -84,8 +84,9 @@ def test_a_random_copy_lasts_as_long_as_an_estimator_that_will_read_it():
     assert not path.exists()
 
 
-def test_the_released_presets_leave_the_miniatures_tensors_alone():
-    plain, first, again = (resolve("tabpfn-v3", name) for name in ("miniature", *[RELEASED_PRESETS] * 2))
+@pytest.mark.parametrize("model", ["tabpfn-v3", "tabpfn-v3.5"])
+def test_the_released_presets_leave_the_miniatures_tensors_alone(model):
+    plain, first, again = (resolve(model, name) for name in ("miniature", *[RELEASED_PRESETS] * 2))
     assert plain.sha256 != first.sha256 == again.sha256
     torch.testing.assert_close(first.tensors(), plain.tensors(), rtol=0, atol=0)
     assert resolve("tabicl-v2", RELEASED_PRESETS) == resolve("tabicl-v2", "miniature")
