@@ -63,6 +63,26 @@ def test_a_title_is_left_out_and_reported(tmp_path, title):
         assert_read_right(tmp_path / "t.csv")
 
 
+@pytest.mark.parametrize("footnote", ["\nSource: the land registry\nProvisional,,,\n", "```\n"])
+def test_a_footnote_is_left_out_and_reported(tmp_path, footnote):
+    (tmp_path / "t.csv").write_text(CLEAN + footnote)
+    with pytest.warns(tfmcert.TfmcertWarning, match="of t.csv is taken as a footnote"):
+        assert_read_right(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("layout", ["%d %b %Y", "%d %B %Y", "%b %d, %Y"])
+def test_dates_that_begin_in_may_can_go_on_with_short_or_whole_names(tmp_path, layout):
+    frame = FRAME.assign(sold=FRAME["sold"] + pd.Timedelta(days=120))
+    frame.to_csv(tmp_path / "t.csv", index=False, date_format=layout)
+    assert_read_right(tmp_path / "t.csv")
+
+
+def test_a_spreadsheets_error_is_missing_and_reported(tmp_path):
+    FRAME.astype({"size": object}).fillna({"size": "#DIV/0!"}).to_excel(tmp_path / "t.xlsx", index=False)
+    with pytest.warns(tfmcert.TfmcertWarning, match="#DIV/0! in 1 of its cells"):
+        assert_read_right(tmp_path / "t.xlsx")
+
+
 def test_a_workbook_is_read_if_it_has_one_table(tmp_path):
     for name, other in (("one.xlsx", pd.DataFrame({"Read me": ["Prices in euros"]})), ("two.xlsx", FRAME)):
         with pd.ExcelWriter(tmp_path / name) as workbook:

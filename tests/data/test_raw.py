@@ -126,7 +126,10 @@ def test_the_sheet_with_the_target_is_chosen(tmp_path):
         pd.DataFrame({"column": ["price", "rooms"], "unit": ["EUR", ""]}).to_excel(workbook, sheet_name="key")
         FRAME.to_excel(workbook, sheet_name="sales", index=False, startrow=2)
         FRAME[["rooms", "town"]].to_excel(workbook, sheet_name="lets", index=False)
+        pd.DataFrame(columns=["price", "rent"]).to_excel(workbook, sheet_name="template", index=False)
+        pd.DataFrame().to_excel(workbook, sheet_name="blank")
     assert load_raw_table(path, "Price").y.tolist() == FRAME["price"].tolist()
-    for target, cause in [("rooms", r"each of the sheets \['sales', 'lets'\]"), ("prize", "price"), (None, "--target")]:
+    causes = {"rooms": r"sheets \['sales', 'lets'\]", "prize": "price", "rent": "it has 0", None: "--target"}
+    for target, cause in causes.items():
         with pytest.raises(tfmcert.InputError, match=cause):
             load_raw_table(path, target)

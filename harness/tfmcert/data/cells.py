@@ -55,7 +55,7 @@ def _header(cells: pd.DataFrame) -> pd.Series:
 
 
 def below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Drop blank rows and columns and any title, and name the columns. The index keeps the line numbers."""
+    """Drop blank rows and columns and any title or footnote, and name the columns. The index keeps the line numbers."""
     cells = _trimmed(cells)
     if (header := _header(cells)).empty:
         raise InputError(f"{name} needs a target column and at least one feature")
@@ -67,6 +67,9 @@ def below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
     if nameless.iloc[1:].any():
         line = (body.loc[:, nameless].iloc[:, -1] != "").idxmax()
         raise InputError(f"line {line} of {name} has a value under no column name; check the header and the separator")
+    if footnote := _footnote(body):
+        _warn(f"line {', '.join(map(str, footnote))} of {name} is taken as a footnote and left out")
+        body = body.drop(footnote)
     if len(body):
         _refuse_named_total(body, name)
     if title := [str(line) for line in cells.index if line < header_line]:
@@ -76,6 +79,14 @@ def below_header(cells: pd.DataFrame, name: str) -> pd.DataFrame:
     if len(body) and (empty := list(header[named & ~used])):
         _warn(f"{name} has no values under {empty}; if those hold formulas, open and save it in a spreadsheet program")
     return body.loc[:, named].set_axis(_numbered_repeats(header[named]), axis=1)
+
+
+def _footnote(body: pd.DataFrame) -> list[int]:
+    """The last lines that are empty but for their first cell, whose text occurs in no observation."""
+    first, rest = body.iloc[:, 0], body.iloc[:, 1:]
+    is_bare = ~(rest != "").any(axis=1)
+    is_note = is_bare & ~first.str.fullmatch(NUMBER) & ~first.isin(first[~is_bare])
+    return list(body.index[is_note[::-1].cummin()[::-1]]) if rest.shape[1] > 1 and not is_note.all() else []
 
 
 def _numbered_repeats(names: pd.Series) -> list[str]:
@@ -192,6 +203,7 @@ def dates_or_strings(column: pd.Series, name: str) -> pd.Series:
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         layouts = {guess_datetime_format(first, dayfirst=dayfirst) for dayfirst in (False, True)} - {None}
     layouts = {"ISO8601" if layout.startswith("%Y-") else layout for layout in layouts if "%Y-%d" not in layout}
+    layouts |= {layout.replace("%B", "%b") for layout in layouts}  # "May" is both a whole name and a short one.
     layouts.update(*(known for pattern, known in UNGUESSED_DATES.items() if re.fullmatch(pattern, first)))
     readings = [pd.to_datetime(text, format=layout, errors="coerce", utc=True) for layout in sorted(layouts)]
     complete = [dates for dates in readings if dates.isna().equals(column.isna())]

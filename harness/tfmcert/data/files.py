@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import warnings
 import zipfile
 import zlib
 from io import StringIO
@@ -13,7 +14,7 @@ import pandas as pd
 from tfmcert.data.cells import below_header, dates_or_strings, header_of, parse_cells
 from tfmcert.data.features import check_width
 from tfmcert.data.table import find_column, loosely, require_rows
-from tfmcert.errors import InputError, summary, unknown
+from tfmcert.errors import InputError, TfmcertWarning, summary, unknown
 
 MAX_BYTES = 256 * 2**20
 """Of a file, and of what a gzipped file or a workbook unpacks to."""
@@ -76,19 +77,26 @@ def _read_workbook(path: Path, target: str | None) -> pd.DataFrame:
         for sheet in workbook.book.worksheets:  # one stray cell far to the right would pad every row out to it
             check_width(path.name, (sheet.max_column or 1) - 1)
         sheets = pd.read_excel(workbook, sheet_name=None, header=None, dtype=str, na_filter=False)
-    tables = {name: cells for name, cells in sheets.items() if min(cells.shape) > 1}
-    if len(tables) <= 1:
-        return next(iter((tables or sheets).values()))
-    if target is None:
-        raise InputError(f"{path.name} has tables on the sheets {list(tables)}; choose one by its column with --target")
-    headers = {name: list(header_of(cells)) for name, cells in tables.items()}
-    having = [name for name, header in headers.items() if loosely(target) in map(loosely, header)]
+    cells = sheets[_chosen_sheet(path, sheets, target)]
+    if errors := cells.isna().to_numpy().sum():
+        message = f"{path.name} has an error such as #DIV/0! in {errors:,} of its cells, which are read as missing"
+        warnings.warn(message, TfmcertWarning, stacklevel=2)
+    return cells.fillna("")
+
+
+def _chosen_sheet(path: Path, sheets: dict[str, pd.DataFrame], target: str | None) -> str:
+    tables = [name for name, cells in sheets.items() if min(cells.shape) > 1]
+    headers = {name: list(header_of(cells.fillna(""))) for name, cells in sheets.items()} if len(sheets) > 1 else {}
+    having = [name for name, header in headers.items() if target and loosely(target) in map(loosely, header)]
+    having = [name for name in having if name in tables] or having
     if len(having) > 1:
         raise InputError(f"{path.name} has {target!r} on each of the sheets {having}; save the one to use on its own")
-    if not having:
-        columns = dict.fromkeys(column for header in headers.values() for column in header if column)
-        raise unknown(f"column of the sheets {list(tables)}", target, columns)
-    return tables[having[0]]
+    if having or len(tables) <= 1:
+        return [*having, *tables, *sheets][0]
+    if target is None:
+        raise InputError(f"{path.name} has tables on the sheets {tables}; choose one by its column with --target")
+    columns = dict.fromkeys(column for name in tables for column in headers[name] if column)
+    raise unknown(f"column of the sheets {tables}", target, columns)
 
 
 def _read_text(path: Path) -> str:
