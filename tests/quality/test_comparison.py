@@ -154,12 +154,12 @@ def test_failures_of_the_old_side_are_left_out_and_told_but_a_shared_crash_canno
     assert compare_quality(failing(refuse, lambda model: True), Linear()).verdict == "undecided"
 
 
-def test_missing_cells_may_be_refused_unless_that_is_the_change():
+def test_missing_cells_may_be_given_up_only_by_a_model_that_is_better_elsewhere():
     refusing, silent = (failing(fault, lambda model: model.has_gaps) for fault in (FAULTS[0], FAULTS[3]))
     assert compare_quality(Linear(fault=noisy), refusing).verdict == "better"
     assert compare_quality(DummyRegressor(), silent).verdict == "better"
     assert compare_quality(Linear(fault=noisy), silent).verdict == "worse"
-    assert compare_quality(Linear(), refusing).verdict == "worse"
+    assert [compare_quality(old, refusing).verdict for old in (Linear(), Linear(1.1))] == ["worse", "worse"]
 
 
 @pytest.fixture
@@ -216,7 +216,7 @@ def test_every_context_has_two_labels_and_all_the_classes_even_if_one_is_rare(ta
         (Linear(), {"target": "price"}, "no table is given"),
         (Linear(), {"data": "diabetes", "target": "price"}, "unknown column"),
         (Linear(), {"data": pd.DataFrame(np.eye(5))}, "too small"),
-        (Linear(), {"data": np.eye(50)}, "takes a pandas frame"),
+        (Linear(), {"data": np.eye(50)}, "takes a data frame"),
     ],
 )
 def test_bad_input(new, options, message):

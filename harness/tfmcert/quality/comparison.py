@@ -10,6 +10,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import Progress as Bar
 
+from tfmcert.data.features import from_any_make
 from tfmcert.data.sources import load_raw_table
 from tfmcert.data.table import RawTable, split_raw
 from tfmcert.errors import InputError
@@ -66,8 +67,8 @@ def compare_quality(
 
 
 def _table(source: Source, number: int, target: str | None, task: Task) -> RawTable:
-    if isinstance(source, pd.DataFrame):
-        return split_raw(f"frame {number}", source, target, task, at_least=20)
+    if isinstance(frame := from_any_make(source, "data"), pd.DataFrame):
+        return split_raw(f"frame {number}", frame, target, task, at_least=20)
     if not isinstance(source, str | Path | int):
-        raise InputError(f"data takes a pandas frame, a path, a name or an OpenML id, not {type(source).__name__}")
+        raise InputError(f"data takes a data frame, a path, a name or an OpenML id, not {type(source).__name__}")
     return load_raw_table(str(source), target, task)

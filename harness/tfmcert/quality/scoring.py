@@ -79,8 +79,10 @@ def _quantiles(model: Any, problem: Problem) -> Any:
         return declared(model, X, LEVELS.tolist())
     if estimator.quantile_call(model):
         return estimator.quantiles(model, X, LEVELS.tolist())
-    # A subclass of a package's regressor may have a `predict` that lacks the package's arguments.
-    with suppress(TypeError) if adapter_of(model) else nullcontext():
+    # A subclass's `predict` may lack the package's arguments. In the package's own, any error is a failure.
+    adapter = adapter_of(model)
+    is_overridden = adapter and type(model).predict is not adapter.estimator_class.predict
+    with suppress(TypeError) if is_overridden else nullcontext():
         found = forecast(model, X, np.asarray(problem.truth, dtype=float))
         return found and found.quantiles
 

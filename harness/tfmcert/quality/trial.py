@@ -93,7 +93,7 @@ class _Trial:
         self.failure: str | None = None
         """Where the new side first failed at a task that the old one answered."""
         self.refused_gaps: str | None = None
-        """The same for missing cells. It is all that there is to judge if the sides are otherwise identical."""
+        """The same for missing cells. Only a model that is better elsewhere may give those up."""
         self.doubt: str | None = None
         """Why the new side cannot pass, whatever its losses."""
         self.left_out: Counter[str] = Counter()
@@ -176,15 +176,15 @@ class _Trial:
 
     def scores(self) -> list[Score]:
         task = self.group.task
-        if failure := self.failure or (self.refused_gaps if self._is_identical else None):
+        scores = [self._score(loss, evidence) for loss, evidence in self.evidence.items()]
+        verdicts = {score.verdict for score in scores}
+        if failure := self.failure or (self.refused_gaps if verdicts == {"no-worse"} else None):
             reason = f"worse: the new side fails at a {self.subject} task that the old one answers, on {failure}"
             return [Score(task, "failure", "worse", math.inf, (math.inf, math.inf), reason, self.drawn)]
-        if not self.evidence:
+        if not scores:
             return [Score.undecided(task, f"no {self.subject} task is compared: {self.doubt or self.first_left_out}")]
-        scores = [self._score(loss, evidence) for loss, evidence in self.evidence.items()]
         # One loss that is worse ends the test before the other can be decided.
-        is_worse = any(score.verdict == "worse" for score in scores)
-        return [score for score in scores if not (is_worse and score.verdict == "undecided")]
+        return [score for score in scores if not ("worse" in verdicts and score.verdict == "undecided")]
 
     def _score(self, loss: str, evidence: Evidence) -> Score:
         by_table = {table: _as_change(mean) for table, mean in evidence.by_table.items()}
