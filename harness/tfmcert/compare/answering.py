@@ -18,7 +18,6 @@ from tfmcert.measure.options import STORED
 from tfmcert.measure.pipeline import Bench, Request, context_for, measure
 from tfmcert.measure.setting import Setting
 from tfmcert.measure.subjects import Bare
-from tfmcert.models.adapter import Adapter
 from tfmcert.quality.scoring import Scorer
 from tfmcert.quality.tasks import Problems
 
@@ -51,8 +50,7 @@ class Answerer:
 def _scorer(subject: Subject) -> Scorer:
     """Of the estimator as users deploy it. An adapter that has no such form gives its one member."""
     if model := subject.model:
-        is_deployed = type(model.adapter).load_default is not Adapter.load_default
-        return Scorer(partial(model.estimator, default=is_deployed), subject.task, model.kept)
+        return Scorer(partial(model.estimator, default=model.adapter.has_default), subject.task, model.kept)
     return Scorer(subject.untouched if isinstance(subject, Bare) else subject.estimator, subject.task)
 
 

@@ -74,9 +74,8 @@ def count(work: Callable[[], object], *, dry: bool = False, max_effort: float = 
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(meter.enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(meter.leave, always_call=True))
         stack.enter_context(meter.following_threads())
-        stack.callback(
-            vars(meter).update, dry=False, max_effort=inf
-        )  # A thread that outlives the count stays in the mode.
+        # A thread that outlives the count stays in the mode.
+        stack.callback(vars(meter).update, dry=False, max_effort=inf)
         with meter:
             work()
     meter.made.clear()

@@ -39,7 +39,7 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
             raise InputError(f"{model} has no miniature; use --weights untrained, or the path of a checkpoint")
         parts = {
             "table": table_for("regression"),
-            "deployed": type(adapter).load_default is not Adapter.load_default,
+            "deployed": adapter.has_default,
             "classifier": _classifier_weights(model, adapter, weights, task),
             "trained": model in registry.BUILT_IN and weights in KEYWORDS,
             "presets": adapter.has_presets and weights == "miniature",

@@ -143,6 +143,10 @@ class Adapter(ABC):
         """The estimator as users deploy it, ensemble and all. The black-box method needs it."""
         raise UnavailableError("the black-box method needs `load_default`, which this model's adapter does not define")
 
+    @property
+    def has_default(self) -> bool:
+        return type(self).load_default is not Adapter.load_default
+
     def download(self) -> Path:
         """The pretrained checkpoint that the package itself would choose, fetched unless it is cached."""
         raise UnavailableError("this model has no pretrained download; give the path of a checkpoint")

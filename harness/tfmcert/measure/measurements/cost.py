@@ -14,7 +14,6 @@ from tfmcert.measure.checks import Check
 from tfmcert.measure.declarations import TASKS, Figure, Measurement, Sheet, Values
 from tfmcert.measure.options import Choices
 from tfmcert.measure.record import Result
-from tfmcert.models.adapter import Adapter
 from tfmcert.models.calls import package_call
 from tfmcert.provenance.machine import watching_memory
 
@@ -24,12 +23,11 @@ NOUNS: dict[Quantity, str] = {"flops": "operations", "peak": "peak tensor bytes"
 
 def _count(case: Case) -> Values:
     model = case.subject.model
-    has_one_member = model and type(model.adapter).load_default is Adapter.load_default
 
     def make() -> Any:
         # A warning of the time that real fits take does not apply to counting.
         with warnings.catch_warnings(action="ignore"):
-            return model.estimator(default=False) if model and has_one_member else case.subject.estimator()
+            return model.estimator(default=model.adapter.has_default) if model else case.subject.estimator()
 
     with package_call():
         counts = count_workloads(make, case.progress)
