@@ -3,7 +3,7 @@ from math import exp, inf, isnan, nan
 import pytest
 from scipy import stats
 
-from tfmcert.certification.findings import Figures, average, from_norms, noise_floor
+from tfmcert.certification.figures import Figures, average, from_norms, noise_floor
 from tfmcert.verdict import combine, judge, pooled, share_interval
 
 

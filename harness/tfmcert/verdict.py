@@ -68,3 +68,17 @@ def combine(verdicts: Iterable[Verdict]) -> Verdict:
     found = set(verdicts)
     precedence: tuple[Verdict, ...] = ("undecided", "joint", "nonlinear", "none-found")
     return next((verdict for verdict in precedence if verdict in found), "undecided")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Each table has one row per query, in standard deviations of the labels or for a classifier in probability."""
+
+    predictions: list[list[float]]
+    sensitivities: list[list[float]]
+    curvature: list[list[float]]
+
+    @classmethod
+    def of(cls, *tables: Iterable[Iterable[float]]) -> "Fingerprint":
+        """Keep seven digits, as stored baselines do."""
+        return cls(*([[float(f"{value:.7g}") for value in row] for row in table] for table in tables))

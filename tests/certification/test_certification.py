@@ -217,7 +217,7 @@ def test_a_fingerprint_ignores_the_extension_and_the_route(y):
     control = coupled(y)
     plain, extended = (
         fingerprint(control, y),
-        fingerprint(control.extended(5.0), y, control.extended(5.0).hessian()[None].numpy()),
+        fingerprint(control.extended(5.0), y),
     )
     for name, rows in vars(plain).items():
         np.testing.assert_allclose(getattr(extended, name), rows, rtol=1e-5)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import tfmcert
+from tfmcert.certification import floor
 from tfmcert.certification.fingerprint import fingerprint
 from tfmcert.certification.validation import validate
 from tfmcert.derivatives.fused import FusedLayers
@@ -53,6 +54,22 @@ def test_an_inner_offset_raises_the_floor_and_hides_no_real_interaction(y, route
 def test_errors_that_pass_one_test_of_evidence_fail_another(seed, cause):
     found = derivative_nulls.trial(seed)
     assert (found.hazard, found.is_false) == (cause, False)
+
+
+def test_curvature_that_outlasts_the_replay_and_leaves_the_gradient_still_is_undecided():
+    assert derivative_nulls.trial(24971).verdict == "undecided"
+
+
+@pytest.mark.parametrize("seed", [307, 151, 1438], ids=["many labels", "the near step holds", "the gradient jumps"])
+def test_an_offset_that_swallows_the_replay_gives_no_false_verdict(seed):
+    assert not derivative_nulls.swallowed(seed).is_false
+
+
+def test_a_faint_interaction_among_many_labels_needs_no_replay(monkeypatch):
+    y = standardized(torch.randn(256, generator=torch.Generator().manual_seed(0)))
+    monkeypatch.setattr(floor.Floors, "_replay", lambda *_: pytest.fail("it was replayed"))
+    result = tfmcert.certify(faint(y, 2e-3), y.float(), "sketch", stop_above=0, scaling="standard")
+    assert (result.verdict, result.products) == ("joint", 2)
 
 
 def test_labels_that_miss_the_sphere_by_a_coarser_rounding_are_not_joint(y):

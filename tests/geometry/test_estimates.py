@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import tfmcert
-from tfmcert.geometry.first_order import first_order
+from tfmcert.certification.first_order import first_order
 from tfmcert.geometry.manifold import TangentSpace
-from tfmcert.geometry.sketch import probe_estimate, tangent_probes
+from tfmcert.geometry.sketch import tangent_probes
 from tfmcert_controls import affine, coupled
+from tfmcert_suites.paper.probing import probe_estimate
 
 
 def test_first_order_statistics_ignore_the_trap(y):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tfmcert.errors import AssumptionError
-from tfmcert.gain.reference import control_residuals, plain_residuals
 from tfmcert.geometry.residual import Residuals
+from tfmcert.measure.measurements.computation import control_residuals, plain_residuals
 from tfmcert_controls import coupled, separable
 from tfmcert_controls.computations import COMPUTATIONS
 

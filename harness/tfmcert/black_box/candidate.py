@@ -13,9 +13,6 @@ from tfmcert.black_box.designs import Contrast
 from tfmcert.black_box.refitting import Refitter
 from tfmcert.geometry.manifold import Array
 
-# MERGED
-# How large a contrast can be through rounding and randomness alone. Sizes are in the predictions' units.
-
 FALSE_ALARM = 1e-5
 """The chance that Gaussian noise lifts a contrast over its floor at any output."""
 BFLOAT16, FLOAT32, FLOAT64 = 2.0**-8, 2.0**-24, 2.0**-53
@@ -23,10 +20,21 @@ BFLOAT16, FLOAT32, FLOAT64 = 2.0**-8, 2.0**-24, 2.0**-53
 ERRORS = 8
 """A contrast adds four errors, and a floor is twice their worst case."""
 
+CORNERS, MIN_COPIES, MAX_COPIES = 4, 2, 8
+PROBED = CORNERS - 1
+"""The corner that is tried first, to choose a nudge. In a block permutation it holds the observed labels."""
+TURNS = ((0, 1, 2, 3), (2, 3, 1, 0), (3, 0, 2, 1), (1, 2, 0, 3))
+"""The order of the corners changes from copy to copy, so that state with a short period cannot favour one."""
+
+Cause = Literal["noise", "staircase", "solver"]
+Mask = NDArray[np.bool_]
+Refit = Callable[[int, int], Array]
+"""From a corner, and the number of a copy counted from one, to the outputs."""
+
 
 @dataclass(frozen=True)
 class Floors:
-    """What is known or assumed before any contrast is fitted again."""
+    """How large rounding can make a contrast, as far as is known before any is fitted again."""
 
     least: float
     """Float32, a solver's stated tolerance, and any grid that the predictions lie on."""
@@ -35,23 +43,18 @@ class Floors:
     raw_bfloat16: float
     """In the labels' own units, where an offset takes up digits."""
 
-
-def floors_of(predictions: Array, centre: float, scale: float, tolerance: float) -> Floors:
-    """`predictions` has shape (fits, queries, columns). `centre` and `scale` are the labels' mean and deviation."""
-    magnitude = max(float(np.abs(predictions - centre).max()), scale)
-    raw = max(float(np.abs(predictions).max()), abs(centre) + scale)
-    arithmetic = 256 * FLOAT64 * raw + max(FLOAT32, 2 * tolerance) * magnitude
-    return Floors(
-        least=ERRORS * (_grid_spacing(predictions) / 2 + arithmetic),
-        bfloat16=ERRORS * BFLOAT16 * magnitude,
-        raw_bfloat16=ERRORS * BFLOAT16 * raw,
-    )
-
-
-def of_classes(probabilities: Array) -> float:
-    """Bfloat16 is assumed, since no nudge of the labels can show it. And only rounding can move the sum from one."""
-    unbalanced = np.ptp(probabilities.sum(axis=2), axis=0).max() if probabilities.shape[2] > 1 else 0.0
-    return ERRORS * float(max(BFLOAT16 * max(1.0, np.abs(probabilities).max()), unbalanced))
+    @classmethod
+    def of(cls, fit: Refitter, centre: float, scale: float) -> "Floors":
+        """`centre` and `scale` are the labels' mean and standard deviation."""
+        outputs = fit.history  # Its shape is (fits, queries, columns).
+        magnitude = max(float(np.abs(outputs - centre).max()), scale)
+        raw = max(float(np.abs(outputs).max()), abs(centre) + scale)
+        least = _grid_spacing(outputs) / 2 + 256 * FLOAT64 * raw + max(FLOAT32, 2 * fit.tolerance) * magnitude
+        if fit.is_classifier:
+            # Bfloat16 is assumed, since no nudge of the labels can show it. Only rounding can move the sum from one.
+            unbalanced = float(np.ptp(outputs.sum(axis=2), axis=0).max()) if outputs.shape[2] > 1 else 0.0
+            least = max(least, BFLOAT16 * magnitude, unbalanced)
+        return cls(ERRORS * least, ERRORS * BFLOAT16 * magnitude, ERRORS * BFLOAT16 * raw)
 
 
 def _grid_spacing(predictions: Array) -> float:
@@ -80,25 +83,13 @@ def scatter(values: Array, times: Array | None = None) -> tuple[Array, int]:
     return np.sqrt((residuals**2).sum(axis=(0, 1)) / max(freedom, 1)), freedom
 
 
-def noise_floor(deviation: Array, freedom: int, tests: int) -> Array:
-    """Student's bound for so many tests, given each output's estimated deviation. None counts as below the average."""
+def noise_floor(noise: Array, freedom: int, tests: int) -> Array:
+    """Student's bound for so many tests, given each output's estimated noise. None counts as below the average."""
     if freedom < 1:
-        return np.full_like(deviation, np.inf)
-    pooled = np.maximum(deviation, np.sqrt(np.mean(deviation**2)))
+        return np.full_like(noise, np.inf)
+    pooled = np.maximum(noise, np.sqrt(np.mean(noise**2)))
     floor: Array = -stdtrit(freedom, FALSE_ALARM / (2 * tests)) * pooled
     return floor
-
-
-CORNERS, MIN_COPIES, MAX_COPIES = 4, 2, 8
-PROBED = CORNERS - 1
-"""The corner that is tried first, to choose a nudge. In a block permutation it holds the observed labels."""
-TURNS = ((0, 1, 2, 3), (2, 3, 1, 0), (3, 0, 2, 1), (1, 2, 0, 3))
-"""The order of the corners changes from copy to copy, so that state with a short period cannot favour one."""
-
-Cause = Literal["noise", "staircase", "solver"]
-Mask = NDArray[np.bool_]
-Refit = Callable[[int, int], Array]
-"""From a corner, and the number of a copy counted from one, to the outputs."""
 
 
 @dataclass(frozen=True)
@@ -180,19 +171,19 @@ class Candidate:
         kept: Mask = np.all(self.values(copies) * np.sign(self.value) > np.abs(self.value) / 2, axis=0)
         return self.large & kept
 
-    def evidence(self, copies: Array, deviation: Array, freedom: int) -> Evidence:
-        """Student's test of the copies' mean contrast, given one copy's estimated `deviation`."""
+    def evidence(self, copies: Array, noise: Array, freedom: int) -> Evidence:
+        """Student's test of the copies' mean contrast, given the standard deviation `noise` of one copy."""
         if len(copies) < MIN_COPIES:
             return self.nothing()
         size = self.came_back(copies) * np.minimum(np.abs(self.values(copies).mean(axis=0)), np.abs(self.value))
-        return Evidence(size, noise_floor(deviation / np.sqrt(len(copies)), freedom, self.large.sum()))
+        return Evidence(size, noise_floor(noise / np.sqrt(len(copies)), freedom, self.large.sum()))
 
     def about_mean(self, copies: Array, *, with_original: bool = False) -> Evidence:
         """For copies so close that any difference between them is noise."""
         if len(copies) < MIN_COPIES:
             return self.nothing()
-        deviation, freedom = scatter(np.concatenate([[self.corners], copies]) if with_original else copies)
-        return self.evidence(copies, deviation * np.linalg.norm(self.contrast.coefficients), freedom)
+        noise, freedom = scatter(np.concatenate([[self.corners], copies]) if with_original else copies)
+        return self.evidence(copies, noise * np.linalg.norm(self.contrast.coefficients), freedom)
 
     def nothing(self) -> Evidence:
         return Evidence(np.zeros_like(self.value), np.full_like(self.value, self.floors.least))

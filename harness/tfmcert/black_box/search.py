@@ -1,4 +1,4 @@
-"""How the budget is spent: on a few contrasts of each test, and then on confirming the largest."""
+"""From an estimator to a verdict. The budget goes to a few contrasts of each test, then to confirming the largest."""
 
 from dataclasses import dataclass, field, replace
 from math import ceil, isfinite, nan
@@ -9,17 +9,7 @@ import pandas as pd
 from scipy.special import chdtri
 
 from tfmcert.black_box import designs
-from tfmcert.black_box.candidate import (
-    CORNERS,
-    ERRORS,
-    MIN_COPIES,
-    Candidate,
-    Cause,
-    Evidence,
-    Floors,
-    floors_of,
-    of_classes,
-)
+from tfmcert.black_box.candidate import CORNERS, ERRORS, MIN_COPIES, Candidate, Cause, Evidence, Floors
 from tfmcert.black_box.confirmation import confirm
 from tfmcert.black_box.designs import Contrast, Labels
 from tfmcert.black_box.refitting import Refitter
@@ -27,10 +17,37 @@ from tfmcert.data.synthetic import Stream
 from tfmcert.errors import AssumptionError, InputError
 from tfmcert.geometry.manifold import Array, as_array, standardize
 from tfmcert.progress import Progress
-from tfmcert.verdict import Verdict
+from tfmcert.verdict import Fingerprint, Verdict
 
-# MERGED
-# What the black-box tests return.
+LEAST_FREEDOM, CAUTION = 0.25, 0.3
+"""A Gaussian contrast has one degree of freedom. Real ones are products of random sums, with far heavier tails."""
+REACHES = 16
+"""No contrast exceeds twice the predictions' range, but a few fits may see only an eighth of that range."""
+FEW = 2
+"""So few contrasts may all miss an interaction between a few rows, so the range alone gives the upper end."""
+
+SEED = 20260212
+"""Stored fingerprints depend on this, on `Stream` and on `block_permutation`."""
+
+FITS_PER_ROUND, ROUNDS_KEPT_BACK = 5, 3
+"""A round is one contrast of each test. Fixed-weight ones are fitted only as needed, so copies get the rest."""
+PROBE_FITS, LINEAR_FITS = 2, 2
+LEAST_CONFIRMATION = PROBE_FITS + CORNERS * MIN_COPIES
+TOO_LARGE_TO_DISMISS = 0.1
+"""A contrast of this size that is not confirmed gives `undecided`, and a smaller one `none-found`."""
+
+NOISY = "the predictions are too random, or take too few values, to tell from rounding"
+DOUBTS: dict[Cause, str] = {
+    "noise": "a contrast of {size:.2g} was not confirmed at nearby labels, so it may be randomness, or rounding that "
+    "an ill-conditioned step amplifies; seed the estimator, use float64, or raise the budget",
+    "staircase": "a contrast of {size:.2g} cannot be told from a step of coarse rounding; use float32 or finer",
+    "solver": "a contrast of {size:.2g} vanishes when tol is tightened: a solver that stops early really is nonlinear "
+    "in the labels, though the estimator that it approximates may not be; lower tol, or use a direct solver",
+}
+RAN_OUT = "; its solver ran out of iterations, which by itself really is nonlinear, so raise max_iter to test the model"
+MAY_STOP_EARLY = "; an iterative solver that stops early really is nonlinear, so check that this one converges"
+
+MIN_BUDGET = 18
 
 
 @dataclass(frozen=True)
@@ -67,17 +84,6 @@ class EstimatorCertification:
     """For `joint` and `nonlinear`, the contrast that proves it."""
 
 
-# MERGED
-# The size of the joint effect, and how well a few contrasts pin it down.
-
-LEAST_FREEDOM, CAUTION = 0.25, 0.3
-"""A Gaussian contrast has one degree of freedom. Real ones are products of random sums, with far heavier tails."""
-REACHES = 16
-"""No contrast exceeds twice the predictions' range, but a few fits may see only an eighth of that range."""
-FEW = 2
-"""So few contrasts may all miss an interaction between a few rows, so the range alone gives the upper end."""
-
-
 def root_mean_square(values: Array) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
@@ -101,57 +107,21 @@ def effect_interval(values: Array, fixed: Array, reach: float) -> tuple[float, f
     return float(min(low, 1.0) * sample), float(max(upper, sample))
 
 
-# MERGED
-# An estimator's predictions, sensitivities and curvature in a few numbers, as baselines store them.
-
-# Stored baselines depend on these, on `Stream` and on `block_permutation`. Changing any is a new record format.
-SEED, DIGITS = 20260212, 7
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """Each table has one row per query, in label deviations or for a classifier in probability."""
-
-    predictions: list[list[float]]
-    sensitivities: list[list[float]]
-    curvature: list[list[float]]
-
-
-def fingerprint_contrast(y: designs.Labels) -> designs.Contrast:
+def fingerprint_contrast(y: Labels) -> Contrast:
     """The first contrast of every verdict, whatever its seed."""
     return designs.block_permutation(y, np.unique(y, return_inverse=True)[1], Stream(SEED))
 
 
-def black_box_fingerprint(fit: Refitter, y: designs.Labels) -> Fingerprint:
+def black_box_fingerprint(fit: Refitter, y: Labels) -> Fingerprint:
     """The responses to permuting each of two blocks, and their contrast. After a verdict this costs no fit."""
     y = np.asarray(y, dtype=None if fit.is_classifier else np.float64)
     centre, scale = (0.0, 1.0) if fit.is_classifier else (y.mean(), y.std())
     both, first, second, neither = ((fit(labels) - centre) / scale for labels in fingerprint_contrast(y).labels)
-    tables = neither, np.hstack([first - neither, second - neither]), both - first - second + neither
-    return Fingerprint(*([[float(f"{value:.{DIGITS}g}") for value in row] for row in table] for table in tables))
-
-
-FITS_PER_ROUND, ROUNDS_KEPT_BACK = 5, 3
-"""A round is one contrast of each test. Fixed-weight ones are fitted only as needed, so copies get the rest."""
-PROBE_FITS, LINEAR_FITS = 2, 2
-LEAST_CONFIRMATION = PROBE_FITS + CORNERS * MIN_COPIES
-TOO_LARGE_TO_DISMISS = 0.1
-"""A contrast of this size that is not confirmed gives `undecided`, and a smaller one `none-found`."""
-
-NOISY = "the predictions are too random, or take too few values, to tell from rounding"
-DOUBTS: dict[Cause, str] = {
-    "noise": "a contrast of {size:.2g} was not confirmed at nearby labels, so it may be randomness, or rounding that "
-    "an ill-conditioned step amplifies; seed the estimator, use float64, or raise the budget",
-    "staircase": "a contrast of {size:.2g} cannot be told from a step of coarse rounding; use float32 or finer",
-    "solver": "a contrast of {size:.2g} vanishes when tol is tightened: a solver that stops early really is nonlinear "
-    "in the labels, though the estimator that it approximates may not be; lower tol, or use a direct solver",
-}
-RAN_OUT = "; its solver ran out of iterations, which by itself really is nonlinear, so raise max_iter to test the model"
-MAY_STOP_EARLY = "; an iterative solver that stops early really is nonlinear, so check that this one converges"
+    return Fingerprint.of(neither, np.hstack([first - neither, second - neither]), both - first - second + neither)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Examined:
     """What became of one test's largest contrast."""
 
     contrast: Contrast
@@ -182,17 +152,17 @@ class Search:
         observed, (effect, interval) = self.fit(self.y), self.effect()
         if self._left >= LINEAR_FITS + LEAST_CONFIRMATION:
             self._add_linear()
-        findings: dict[Verdict, Finding] = {"joint": self._examine(self.joint, 0.0)}
-        if findings["joint"].evidence.excess().max() <= 1 and not self.fit.is_classifier:
+        tests: dict[Verdict, Examined] = {"joint": self._examine(self.joint, 0.0)}
+        if tests["joint"].evidence.excess().max() <= 1 and not self.fit.is_classifier:
             # Whatever the joint test left unconfirmed is noise to this one.
-            noise = 4 * findings["joint"].size
+            noise = 4 * tests["joint"].size
             self._extend_linear(noise)
             if self.linear:
-                findings["nonlinear"] = self._examine(self.linear, noise)
+                tests["nonlinear"] = self._examine(self.linear, noise)
         # Last, so that state carried from fit to fit shows as randomness.
         drift = float(np.abs(self.fit.afresh(self.y) - observed).max())
-        randomness = max(drift, *(finding.randomness for finding in findings.values()))
-        verdict, reason, level, witness = self._judge(findings, randomness)
+        randomness = max(drift, *(examined.randomness for examined in tests.values()))
+        verdict, reason, level, witness = self._judge(tests, randomness)
         return EstimatorCertification(
             verdict=verdict,
             reason=reason,
@@ -247,38 +217,38 @@ class Search:
 
     @property
     def _floors(self) -> Floors:
-        return floors_of(self.fit.history, self.centre, self.scale, self.fit.tolerance)
+        return Floors.of(self.fit, self.centre, self.scale)
 
-    def _examine(self, contrasts: list[Contrast], noise: float) -> Finding:
+    def _examine(self, contrasts: list[Contrast], noise: float) -> Examined:
         values, floors = self._values(contrasts), self._floors
         contrast = contrasts[int(np.abs(values).max(axis=(1, 2)).argmax())]
-        least = max(noise, floors.least, of_classes(self.fit.history) if self.fit.is_classifier else 0.0)
+        least = max(noise, floors.least)
         candidate = Candidate(self.fit, contrast, values, replace(floors, least=least), self.limit)
         if candidate.size <= least:
-            return Finding(contrast, candidate.size, least, candidate.nothing())
+            return Examined(contrast, candidate.size, least, candidate.nothing())
         evidence = confirm(candidate, self.draw)
         randomness = candidate.replayed_randomness() if evidence.excess().max() > 1 else 0.0
-        return Finding(contrast, candidate.size, least, evidence, randomness)
+        return Examined(contrast, candidate.size, least, evidence, randomness)
 
-    def _judge(self, findings: dict[Verdict, Finding], randomness: float) -> tuple[Verdict, str, float, Witness | None]:
+    def _judge(self, tests: dict[Verdict, Examined], randomness: float) -> tuple[Verdict, str, float, Witness | None]:
         drift = ERRORS * randomness
         caveat = RAN_OUT if self.fit.ran_out else MAY_STOP_EARLY if self.fit.tolerance else ""
-        for verdict, finding in findings.items():
-            excess = finding.evidence.excess(randomness)
+        for verdict, examined in tests.items():
+            excess = examined.evidence.excess(randomness)
             query, column = map(int, np.unravel_index(excess.argmax(), excess.shape))
             if excess[query, column] > 1:
-                test = "block-permutation" if verdict == "joint" else "fixed-weight"
-                reason = f"a {test} contrast is {excess[query, column]:.3g} times its noise floor"
-                level = max(float(finding.evidence.floor[query, column]), drift)
-                witness = self._witness(finding.contrast, query, column)
+                design = "block-permutation" if verdict == "joint" else "fixed-weight"
+                reason = f"a {design} contrast is {excess[query, column]:.3g} times its noise floor"
+                level = max(float(examined.evidence.floor[query, column]), drift)
+                witness = self._witness(examined.contrast, query, column)
                 return verdict, reason + caveat, level, witness
-        largest = max(finding.size for finding in findings.values())
-        floors = (float(finding.evidence.floor.min()) for finding in findings.values())
+        largest = max(examined.size for examined in tests.values())
+        floors = (float(examined.evidence.floor.min()) for examined in tests.values())
         level = max(drift, 2 * largest, *filter(isfinite, floors))
-        for finding in findings.values():
-            cause, size = finding.evidence.cause, finding.size / self.scale
-            is_large = finding.size > max(TOO_LARGE_TO_DISMISS * self.scale, finding.least_floor)
-            if is_large or (cause == "solver" and finding.size == largest):
+        for examined in tests.values():
+            cause, size = examined.evidence.cause, examined.size / self.scale
+            is_large = examined.size > max(TOO_LARGE_TO_DISMISS * self.scale, examined.least_floor)
+            if is_large or (cause == "solver" and examined.size == largest):
                 reason = DOUBTS[cause].format(size=size) + ("" if cause == "solver" else caveat)
                 return "undecided" if is_large else "none-found", reason, level, None
         if level > self.scale and largest > 1e-9 * level:
@@ -296,12 +266,6 @@ class Search:
             difference=float(contrast.of(corners)[query, column]),
             parameters=self.fit.fixed_parameters,
         )
-
-
-# MERGED
-# From an estimator that can be refitted to a verdict.
-
-MIN_BUDGET = 18
 
 
 def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from tfmcert.certification.certify import certify
-from tfmcert.certification.permutations import permutation_statistics
+from tfmcert.certification.first_order import permutation_statistics
 from tfmcert.data.synthetic import Stream
 from tfmcert.verdict import Verdict
 from tfmcert_controls import Control, affine, coupled, separable, standardized
@@ -31,15 +31,10 @@ class Calibration:
 def calibrate(rows: int = 256, seed: int = 0) -> list[Calibration]:
     """The two null controls carry a term that vanishes on the manifold, which fools the raw statistics."""
     labels = standardized(torch.as_tensor(Stream(seed).normal(rows)))
-    return [
-        _calibrate(control)
-        for y in (labels, labels.float())
-        for control in (
-            affine(y, seed).extended(1.0, seed),
-            separable(y, seed).extended(0.25, seed),
-            coupled(y, seed),
-        )
-    ]
+    controls = []
+    for y in (labels, labels.float()):
+        controls += [affine(y, seed).extended(1.0, seed), separable(y, seed).extended(0.25, seed), coupled(y, seed)]
+    return [_calibrate(control) for control in controls]
 
 
 def _calibrate(control: Control) -> Calibration:

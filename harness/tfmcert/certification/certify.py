@@ -1,4 +1,4 @@
-"""From a label map to a verdict, by the exact Hessian or by a sketch of it."""
+"""From a label map or an estimator to a verdict."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -9,11 +9,12 @@ from scipy.linalg import null_space
 
 from tfmcert.black_box.refitting import Refitter
 from tfmcert.black_box.search import EstimatorCertification, certify_refitter
-from tfmcert.certification.findings import Audited, Figures, Findings, average, declared_scaling, freed, from_norms
-from tfmcert.certification.fingerprint import Fingerprint, first_directions, from_products
+from tfmcert.certification.figures import ByQuery, Figures, average, from_norms
+from tfmcert.certification.fingerprint import first_directions, from_products
 from tfmcert.certification.finite_moves import require_no_hidden_interaction, weights_change
-from tfmcert.certification.floor import Floors, Repeat
-from tfmcert.certification.hessian import explained, half_precision, rests_on_extremes
+from tfmcert.certification.floor import Audited, Floors, Repeat
+from tfmcert.certification.hessian import explained, half_precision
+from tfmcert.certification.scaling import declared_scaling, freed, rests_on_extremes
 from tfmcert.certification.sketched import by_sketch
 from tfmcert.derivatives.audit import Audit
 from tfmcert.derivatives.engines import Engine, check_engine, compute_hessians
@@ -27,53 +28,13 @@ from tfmcert.geometry.residual import AttentionEffect, attention_effect, residua
 from tfmcert.geometry.sketch import MIN_PRODUCTS, Seen
 from tfmcert.models.refits import prepare_for_refits
 from tfmcert.progress import Progress, between, silent
-from tfmcert.verdict import Source, Verdict, combine, judge
-
-# MERGED
-# Certificates from whole Hessians, and the splits that need them.
-
-
-def by_hessians(
-    subject: Audited, engine: Engine, attention: bool, sources: bool, memory: int | None, progress: Progress
-) -> tuple[Findings, dict[str, Any]]:
-    """Return the findings, and the fields of a certification that only this method fills."""
-    audit, corrections = subject.audit, subject.corrections
-    mix = audit.check_gradients(len(audit.predictions))
-    repeat = Repeat.take(audit, mix, subject.free.miss)
-    split = 0.7 if attention else 1.0
-    result = compute_hessians(
-        audit.g, audit.y, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
-    )
-    hessians = finite(result.values, "curvature")
-    products = hessians @ audit.directions
-    floors, basis = Floors(subject, mix, repeat, products), null_space(corrections.space.normals.T)
-    queries, joint = [], None
-    for query, hessian in enumerate(hessians):
-        tangent, a_t, x_sep = corrections.norms(hessian)
-        seen = Seen(corrections.space, basis, hessian @ basis)
-        floor = floors.of(query, seen, x_sep, a_t, norm(hessian))
-        queries.append(from_norms(tangent, a_t, x_sep, subject.slope(query), floor))
-        joint = joint or (seen if x_sep > floor else None)
-
-    extras: dict[str, Any] = {"engine": result.engine, "hessians": hessians}
-    limits = np.array([query.floor for query in queries])
-    if attention:
-        blocked = compute_hessians(
-            audit.g, audit.y, engine, block_scores=True, memory=memory, progress=between(progress, split, 1)
-        )
-        extras["attention"] = attention_effect(corrections, hessians, finite(blocked.values, "curvature"), limits)
-    if result.by_site is not None and joint:
-        weights = residual_weights(corrections, hessians, limits)
-        shares = {site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()}
-        extras["sources"] = tuple(Source(site.layer, site.kind, float(share)) for site, share in shares.items())
-    return Findings(queries, products, joint, floors.raised), extras
-
+from tfmcert.verdict import Fingerprint, Source, Verdict, combine, judge
 
 Method = Literal["exact", "sketch"]
 PRODUCTS = 32
 AUDIT_EFFORT = 0.08
 MAX_OFF_CENTRE = 0.05
-"""It is in deviations. Beyond it the labels are not a package's standardized ones with some rounding."""
+"""Labels whose mean is more standard deviations from zero than this are not standardized, even roughly."""
 COARSE = 2.0**-16
 """A map that rounds more coarsely than this may have a half-precision step."""
 CHANGING_WEIGHTS = "; yet the weights change over finite moves, as in a piecewise-linear map: use the black-box method"
@@ -88,18 +49,18 @@ class Certification(Figures):
     reason: str
     method: str
     engine: str | None = None
-    """This computed the exact Hessian: `one-pass` or `columns`."""
+    """What computed the exact Hessian: `one-pass` or `columns`."""
     products: int | None = None
-    """A sketch spent this many Hessian products, over all queries."""
+    """The Hessian products that a sketch spent, over all queries."""
     queries: tuple[Figures, ...] = field(default=(), repr=False)
     attention: AttentionEffect | None = None
     sources: tuple[Source, ...] | None = field(default=None, repr=False)
     rows: Any = field(default=None, repr=False, compare=False)
-    """These rows' labels were free to move. They are all rows, unless a min-max scaling pinned some."""
+    """The rows whose labels were free to move: all of them, unless a min-max scaling pinned some."""
     hessians: Any = field(default=None, repr=False, compare=False)
-    """The exact method gives a float64 array (queries, rows, rows)."""
+    """From the exact method, a float64 array (queries, rows, rows)."""
     fingerprint: Fingerprint | None = field(default=None, repr=False)
-    """It is None if a sketch stopped before the last query."""
+    """None if a sketch stopped before the last query."""
 
 
 def certify(
@@ -145,20 +106,42 @@ def certify(
             require_room(free.g, free.y, memory, dense=method == "exact")
             corrections = Corrections(free.y)
             audit = Audit(free.g, free.y, first_directions(corrections.space))
-            subject, progress = Audited(audit, corrections, free), between(progress, AUDIT_EFFORT, 1)
+            audited, progress = Audited(audit, corrections, free), between(progress, AUDIT_EFFORT, 1)
             if method == "sketch":
-                findings, extras = by_sketch(subject, products, stop_above, seed, progress)
+                found, extras = by_sketch(audited, products, stop_above, seed, progress)
             else:
-                findings, extras = by_hessians(subject, engine, attention, sources, memory, progress)
-            verdict, reason = _conclude(audit, findings, scaling)
+                found, extras = _by_hessians(audited, engine, attention, sources, memory, progress)
+            verdict, reason = _conclude(audit, found, scaling)
     except AssumptionError as error:
         return Certification(verdict="undecided", reason=explained(error, g, labels), method=method)
-    if len(findings.queries) == len(audit.predictions):
-        extras["fingerprint"] = from_products(audit.space, audit.predictions, audit.gradients, findings.products)
-    extras |= average(findings.queries)
+    if len(found.figures) == len(audit.predictions):
+        extras["fingerprint"] = from_products(audit.space, audit.predictions, audit.gradients, found.products)
+    extras |= average(found.figures)
     return Certification(
-        verdict=verdict, reason=reason, method=method, queries=tuple(findings.queries), rows=free.rows, **extras
+        verdict=verdict, reason=reason, method=method, queries=tuple(found.figures), rows=free.rows, **extras
     )
+
+
+def certify_estimator(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    X_query: Any,
+    *,
+    budget: int = 40,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> EstimatorCertification:
+    """Decide, from at most `budget` fits, whether an estimator processes the labels `y` jointly.
+
+    `estimator` has `fit` and `predict`, or `predict_proba` for a classifier, or is a function that makes such an
+    object. One private copy is fitted again and again. `X` and `X_query` are passed to it as they are.
+    """
+    if np.shape(X)[:1] != np.shape(y)[:1] or np.shape(X)[1:] != np.shape(X_query)[1:] or not np.shape(X_query)[0]:
+        raise InputError(f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together")
+    fit = Refitter(estimator, X, X_query)
+    prepare_for_refits(fit.estimator)
+    return certify_refitter(fit, y, budget, seed, progress)
 
 
 def _check_options(
@@ -182,8 +165,8 @@ def _check_options(
         warnings.warn(message, TfmcertWarning, stacklevel=3)
 
 
-def _conclude(audit: Audit, findings: Findings, scaling: Scaling | None) -> tuple[Verdict, str]:
-    queries = findings.queries
+def _conclude(audit: Audit, found: ByQuery, scaling: Scaling | None) -> tuple[Verdict, str]:
+    queries = found.figures
     verdicts = [judge(query.x_sep_lower, query.a_t_lower, query.floor) for query in queries]
     verdict, floors = combine(verdicts), np.array([query.floor for query in queries])
     if verdict == "undecided":
@@ -194,13 +177,13 @@ def _conclude(audit: Audit, findings: Findings, scaling: Scaling | None) -> tupl
         "nonlinear": f"A_T clears its noise floor {where}, and X_sep never does",
         "none-found": "neither A_T nor X_sep clears its noise floor",
     }[verdict]
-    if findings.joint is None:
+    if found.joint is None:
         require_no_hidden_interaction(audit, floors)
-        if findings.raised:
+        if found.raised:
             reason += "; some curvature beyond rounding could not be confirmed, so it counts as noise"
         if verdict == "none-found" and weights_change(audit, floors):
             reason += CHANGING_WEIGHTS
-    elif scaling is None and rests_on_extremes(findings.joint, audit.labels, floors[verdicts.index("joint")]):
+    elif scaling is None and rests_on_extremes(found.joint, audit.labels, floors[verdicts.index("joint")]):
         warnings.warn(EXTREMES, TfmcertWarning, stacklevel=3)
         reason += f"; {EXTREMES}"
     if audit.roundoff > COARSE:
@@ -208,27 +191,37 @@ def _conclude(audit: Audit, findings: Findings, scaling: Scaling | None) -> tupl
     return verdict, reason
 
 
-# MERGED
-# The black-box tests on a user's own estimator.
+def _by_hessians(
+    audited: Audited, engine: Engine, attention: bool, sources: bool, memory: int | None, progress: Progress
+) -> tuple[ByQuery, dict[str, Any]]:
+    """Return each query's figures, and the fields of a certification that only this method fills."""
+    audit, corrections = audited.audit, audited.corrections
+    mix = audit.check_gradients(len(audit.predictions))
+    repeat = Repeat.take(audit, mix, audited.free.miss)
+    split = 0.7 if attention else 1.0
+    result = compute_hessians(
+        audit.g, audit.y, engine, memory=memory, by_site=sources, progress=between(progress, 0, split)
+    )
+    hessians = finite(result.values, "curvature")
+    products = hessians @ audit.directions
+    floors, basis = Floors(audited, mix, repeat, products), null_space(corrections.space.normals.T)
+    queries, joint = [], None
+    for query, hessian in enumerate(hessians):
+        tangent, a_t, x_sep = corrections.norms(hessian)
+        seen = Seen(corrections.space, basis, hessian @ basis)
+        floor = floors.of(query, seen, x_sep, a_t, norm(hessian))
+        queries.append(from_norms(tangent, a_t, x_sep, audited.slope(query), floor))
+        joint = joint or (seen if x_sep > floor else None)
 
-
-def certify_estimator(
-    estimator: Any,
-    X: Any,
-    y: Any,
-    X_query: Any,
-    *,
-    budget: int = 40,
-    seed: int = 0,
-    progress: Progress = silent,
-) -> EstimatorCertification:
-    """Decide, from at most `budget` fits, whether an estimator processes the labels `y` jointly.
-
-    `estimator` has `fit` and `predict`, or `predict_proba` for a classifier, or is a function that makes such an
-    object. One private copy is fitted again and again. `X` and `X_query` are passed to it as they are.
-    """
-    if np.shape(X)[:1] != np.shape(y)[:1] or np.shape(X)[1:] != np.shape(X_query)[1:] or not np.shape(X_query)[0]:
-        raise InputError(f"X {np.shape(X)}, y {np.shape(y)} and X_query {np.shape(X_query)} do not fit together")
-    fit = Refitter(estimator, X, X_query)
-    prepare_for_refits(fit.estimator)
-    return certify_refitter(fit, y, budget, seed, progress)
+    extras: dict[str, Any] = {"engine": result.engine, "hessians": hessians}
+    limits = np.array([query.floor for query in queries])
+    if attention:
+        blocked = compute_hessians(
+            audit.g, audit.y, engine, block_scores=True, memory=memory, progress=between(progress, split, 1)
+        )
+        extras["attention"] = attention_effect(corrections, hessians, finite(blocked.values, "curvature"), limits)
+    if result.by_site is not None and joint:
+        weights = residual_weights(corrections, hessians, limits)
+        shares = {site: np.vdot(weights, finite(terms, "curvature")) for site, terms in result.by_site.items()}
+        extras["sources"] = tuple(Source(site.layer, site.kind, float(share)) for site, share in shares.items())
+    return ByQuery(queries, products, joint, floors.raised), extras

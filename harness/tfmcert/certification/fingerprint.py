@@ -1,43 +1,29 @@
-"""A map's predictions, sensitivities and curvature in a few numbers, to be compared as operators."""
+"""A map's predictions, sensitivities and curvature in a few numbers, to be compared as operators.
 
-from dataclasses import dataclass
+Random projections keep distances, so two fingerprints differ as the operators do.
+"""
 
 import numpy as np
 import torch
 
-from tfmcert.certification.findings import freed
+from tfmcert.certification.scaling import freed
 from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.manifold import Array, TangentSpace
+from tfmcert.verdict import Fingerprint
 
 # Stored baselines depend on these three and on `Stream`. Changing any of them is a new record format.
 PRODUCTS, READINGS, SEED = 2, 8, 20260212
-DIGITS = 7
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """Each table has one row per query. Random projections keep distances, so rows differ as the operators do."""
-
-    predictions: list[list[float]]
-    sensitivities: list[list[float]]
-    curvature: list[list[float]]
 
 
 @limited(None)
-def fingerprint(g: LabelFunction, y: torch.Tensor, hessians: Array | None = None) -> Fingerprint:
+def fingerprint(g: LabelFunction, y: torch.Tensor) -> Fingerprint:
     """Take a fingerprint on its own. A certification carries one already, at no cost."""
     free = freed(g, y)
-    space = TangentSpace(free.y)
-    directions = first_directions(space)
-    derivatives = Derivatives(free.g, free.y, native=hessians is not None)
-    if hessians is None:
-        by_query = [derivatives.hessian_operator(derivatives.only(q)) @ directions for q in range(derivatives.queries)]
-        products = finite(torch.stack(by_query), "curvature")
-    else:
-        products = hessians @ directions
+    space, derivatives = TangentSpace(free.y), Derivatives(free.g, free.y)
+    products = finite(derivatives.products(first_directions(space)), "curvature")
     gradients = finite(derivatives.gradients, "gradient")
     return from_products(space, finite(derivatives.predictions, "predictions"), gradients, products)
 
@@ -63,7 +49,7 @@ def from_products(space: TangentSpace, predictions: Array, gradients: Array, pro
     across = readers - inputs @ np.linalg.lstsq(inputs, readers, rcond=None)[0]
     sensitivities = _sensitivities(space, gradients)
     curvature = (across.T @ products @ (first_directions(space).T @ inputs)).reshape(len(products), -1)
-    return _rounded(predictions[:, None], sensitivities, curvature / np.sqrt(max(1, curvature.shape[1])))
+    return Fingerprint.of(predictions[:, None], sensitivities, curvature / np.sqrt(max(1, curvature.shape[1])))
 
 
 def _sensitivities(space: TangentSpace, gradients: Array) -> Array:
@@ -73,7 +59,3 @@ def _sensitivities(space: TangentSpace, gradients: Array) -> Array:
 
 def _seeded(space: TangentSpace) -> Array:
     return space.project(Stream(SEED).normal(space.size, PRODUCTS + READINGS))
-
-
-def _rounded(*tables: Array) -> Fingerprint:
-    return Fingerprint(*([[float(f"{value:.{DIGITS}g}") for value in row] for row in table] for table in tables))

@@ -15,14 +15,14 @@ from functools import cache
 import numpy as np
 from scipy.linalg import orth
 
-from tfmcert.certification.findings import MARGIN
+from tfmcert.certification.figures import MARGIN
 from tfmcert.derivatives.audit import Audit
 from tfmcert.errors import AssumptionError
 from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import MIN_JOINT_LABELS, Array
 
 Contrast = tuple[Array, float]
-"""It holds each query's value in absolute terms, and the size to expect of that per unit of curvature."""
+"""Each query's value in absolute terms, and the size to expect of that per unit of curvature."""
 
 SEARCHES, DENIALS = 6, 24
 """A lone pair of labels falls on both sides of a split half of the time. Denying evidence takes more splits."""

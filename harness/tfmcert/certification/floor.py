@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 
-from tfmcert.certification.findings import MARGIN, Audited, noise_floor
+from tfmcert.certification.figures import MARGIN, noise_floor
 from tfmcert.certification.finite_moves import FiniteMoves
+from tfmcert.certification.scaling import Freed
 from tfmcert.derivatives.audit import Audit, Mix
 from tfmcert.errors import AssumptionError
-from tfmcert.geometry.certificates import norm
+from tfmcert.geometry.certificates import Corrections, norm
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.sketch import Seen, rademacher
 
@@ -19,21 +21,34 @@ Residual = Callable[[Seen], Array]
 """What is left of some products after a null class has explained all that it can."""
 
 FAR, NEAR = 2.0**-6, 2.0**-14
-"""A replay moves each label by this many deviations. The first outgrows rounding; the second crosses few kinks."""
+"""A replay's moves, in standard deviations of the labels. The first outgrows rounding; the second crosses few kinks."""
 REPLAYS = 8
 """Noise from a single rounded number repeats itself by chance about one time in five."""
 DRAWS = 100
 """A move that crosses a pinned extreme is drawn again, up to this many times."""
 RELATED = 0.5
 """Evidence that changes by less has not been drawn anew."""
+LONG = FAR / 4
+"""Differences over a step this long cross the roundings that a replay would."""
+ACROSS = 8
+"""An error at right angles to the evidence cannot have made it, so it counts this many times less."""
+DENIAL = (
+    "the Hessian shows curvature, and the map's own gradients deny it; "
+    "look for labels rounded away by an offset, or use float64"
+)
 
 
-def joint_residual(seen: Seen) -> Array:
-    return seen.joint_residual
+@dataclass(frozen=True)
+class Audited:
+    """A map that is finite and repeatable, with the geometry at its labels."""
 
+    audit: Audit
+    corrections: Corrections
+    free: Freed
 
-def nonlinear_residual(seen: Seen) -> Array:
-    return seen.nonlinear_residual
+    def slope(self, query: int) -> float:
+        """Return the norm of the tangent gradient."""
+        return norm(self.corrections.space.project(self.audit.gradients[query]))
 
 
 @dataclass(frozen=True)
@@ -69,9 +84,9 @@ class Floors:
     With `fused`, the `repeat` has vouched for the fused products, so that replays can use them too.
     """
 
-    def __init__(self, subject: Audited, mix: Mix, repeat: Repeat, products: Array, *, fused: bool = False) -> None:
-        audit = subject.audit
-        self._subject, self._audit, self._mix, self._products = subject, audit, mix, products
+    def __init__(self, audited: Audited, mix: Mix, repeat: Repeat, products: Array, *, fused: bool = False) -> None:
+        audit = audited.audit
+        self._audited, self._audit, self._mix, self._products = audited, audit, mix, products
         self._mixed, self._fused = mix.of(products), fused
         self._gap = audit.check_curvature(mix, self._mixed)
         self._finite_moves = FiniteMoves(audit)
@@ -83,51 +98,72 @@ class Floors:
         """Return the floor of rounding, raised above each certificate whose evidence is not confirmed."""
         floor = rounding_floor(self._audit, query, hessian_norm, self._noise / abs(self._mix.weights[query]))
         for residual, certificate, require_support in (
-            (joint_residual, x_sep, self._finite_moves.require_interaction),
-            (nonlinear_residual, a_t, self._finite_moves.require_curvature),
+            (attrgetter("joint_residual"), x_sep, self._finite_moves.require_interaction),
+            (attrgetter("nonlinear_residual"), a_t, self._finite_moves.require_curvature),
         ):
             if certificate <= floor:
                 continue
-            shown = self._shown_by_gradients(query, residual)
+            shown, miss = self._shown_by_gradients(query, residual), min(NEAR, certificate / hessian_norm)
             confirmed = shown > MARGIN and certificate > self._audit.slope_gaps[query]
-            miss = min(NEAR, certificate / hessian_norm)
+            confirmed = confirmed or self._reproduced_over_a_long_step(query, residual)
             if confirmed or (change := self._replay(query, seen, residual, certificate, shown, miss)) < 1 / MARGIN:
                 require_support(query, certificate)
                 break
             floor, self.raised = MARGIN * min(change, 1.0) * certificate, True
         return floor
 
+    def _evidence(self, query: int, residual: Residual) -> list[Array]:
+        """Return the residuals of the audit's products, for one query and for the mix.
+
+        The mix's alone shows that some query has the curvature. The mix's error holds every query's, so one query's
+        evidence is scaled up to be held to its part of the margin, and at least to twice that error.
+        """
+        own = min(self._mix.count, MARGIN / 2) * self._mix.weights[query] * self._products[query]
+        return [residual(Seen(self._audit.space, self._audit.directions, products)) for products in (own, self._mixed)]
+
     def _shown_by_gradients(self, query: int, residual: Residual) -> float:
-        """Return the evidence in the audit's products, over their distance from differences of the gradient.
+        """Return the evidence over the products' least distance from differences of the gradient.
 
         Differences divide rounding by a small step, and lack what an offset swallowed, so noise cannot match them.
-        The mix's evidence alone shows that some query has the curvature. The distance holds every query's error,
-        so one query's evidence is held to its part of the margin, and at least to twice the distance.
         """
-        audit = self._audit
-        own = min(self._mix.count, MARGIN / 2) * self._mix.weights[query] * self._products[query]
-        shown = min(norm(residual(Seen(audit.space, audit.directions, products))) for products in (own, self._mixed))
-        if self._gap / 4 < shown <= MARGIN * self._gap:  # a near miss, which is worth four more gradients
-            self._gap = min(self._gap, audit.distance_at_longer_step(self._mix, self._mixed))
+        shown = min(map(norm, self._evidence(query, residual)))
         return shown / self._gap if self._gap else inf if shown else 0.0
+
+    def _reproduced_over_a_long_step(self, query: int, residual: Residual) -> bool:
+        """Say whether the first differences hold the evidence, to 1 / MARGIN of it in each direction's part.
+
+        A network's rounding spreads over all n labels, so only about 1 / sqrt(n) of it lies along the evidence, and a
+        faint interaction stands out. Noise from one rounded number all lies there, and would have to match by chance
+        in every direction. No step is chosen for agreeing best, which would give it several chances.
+        """
+        audit, errors = self._audit, self._mixed - self._mix.first_differences()
+        if audit.first_step < LONG or not all(map(np.any, evidence := self._evidence(query, residual))):
+            return False
+        parts = [residual(Seen(audit.space, audit.directions, errors * one)) for one in np.eye(errors.shape[1])]
+        for each in evidence:
+            along = sum(abs(np.vdot(part, each / norm(each))) for part in parts)
+            if not norm(each) > MARGIN * np.maximum(along, norm(errors) / ACROSS):
+                return False
+        return True
 
     def _replay(
         self, query: int, seen: Seen, residual: Residual, certificate: float, shown: float, miss: float
     ) -> float:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
         witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
-        change_at = partial(_change, self._subject, query, witness, residual, miss, fused=self._fused)
+        change_at = partial(_change, self._audited, query, witness, residual, miss, fused=self._fused)
         change = change_at(FAR, RELATED)
         if 1 / MARGIN <= change < 2 / MARGIN:
             # This is a near miss. Real evidence changes in proportion to the step, so half the step settles it.
             change = min(change, change_at(FAR / 2, 1 / MARGIN))
         # An offset can swallow the near step. It then parts both derivatives from their differences by more than
         # the evidence that it makes, so the near step counts only where one of them rules that out.
-        not_swallowed = certificate > MARGIN * slope_gap or (
-            change < RELATED and (certificate > slope_gap or shown > 1)
-        )
+        is_related = change < RELATED
+        not_swallowed = certificate > MARGIN * slope_gap or (is_related and (certificate > slope_gap or shown > 1))
         if change >= 1 / MARGIN and not_swallowed:
-            return min(change, change_at(NEAR, 1 / MARGIN))
+            change = min(change, change_at(NEAR, 1 / MARGIN))
+        if is_related and change < 1 / MARGIN:
+            _require_change_of_gradient(self._audit, query, witness, residual)
         return change
 
 
@@ -146,7 +182,7 @@ def _witness(seen: Seen, residual: Residual) -> Seen:
 
 
 def _change(
-    subject: Audited, query: int, witness: Seen, residual: Residual, miss: float, step: float, limit: float, fused: bool
+    audited: Audited, query: int, witness: Seen, residual: Residual, miss: float, step: float, limit: float, fused: bool
 ) -> float:
     """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
 
@@ -156,10 +192,10 @@ def _change(
     On the sphere a mean or a variance keeps its value, and so its rounding. Each point therefore also misses the
     sphere by up to `miss`, the error in those two that could have made the evidence.
     """
-    audit, generator, reference, worst = subject.audit, np.random.default_rng(0), residual(witness), 0.0
+    audit, generator, reference, worst = audited.audit, np.random.default_rng(0), residual(witness), 0.0
     selected = np.eye(len(audit.sizes))[query]
     for _ in range(REPLAYS):
-        labels, (shift, stretch) = _moved(subject, step, generator), generator.uniform(-miss, miss, 2)
+        labels, (shift, stretch) = _moved(audited, step, generator), generator.uniform(-miss, miss, 2)
         labels = labels + shift * audit.spread + stretch * (labels - labels.mean())
         space = TangentSpace(audit.as_labels(labels))
         left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
@@ -174,9 +210,24 @@ def _change(
     return worst
 
 
-def _moved(subject: Audited, step: float, generator: np.random.Generator) -> Array:
-    """Move every label by about `step` deviations along the sphere. One near a pinned extreme moves away from it."""
-    audit, (lowest, highest) = subject.audit, subject.free.bounds
+def _require_change_of_gradient(audit: Audit, query: int, witness: Seen, residual: Residual) -> None:
+    """Curvature that lasted over the far step must change the gradient as it says, to within half, over a shorter one.
+
+    Evidence also lasts if an offset swallows the whole move. The gradient then stands still, or jumps. The part of its
+    differences across the evidence says how well they resolve it: it is about sqrt(n) times the error of that along it.
+    """
+    step, selected = min(audit.first_step, FAR / 2), np.eye(len(audit.sizes))[query]
+    # A direction may rest on a few labels, and none of them may move further than a replay moved it.
+    mix = audit.mix(selected, witness.directions, 2 * audit.spread / np.abs(witness.directions).max())
+    found, claimed = residual(Seen(audit.space, witness.directions, mix.first_differences(step))), residual(witness)
+    along = np.vdot(found / norm(claimed), claimed / norm(claimed))
+    if abs(along - 1) > 1 / 2 and norm(found - along * claimed) < np.sqrt(len(found)) / 4 * norm(claimed):
+        raise AssumptionError(DENIAL)
+
+
+def _moved(audited: Audited, step: float, generator: np.random.Generator) -> Array:
+    """Move every label by about `step` along the sphere. One near a pinned extreme moves away from it."""
+    audit, (lowest, highest) = audited.audit, audited.free.bounds
     y, reach = audit.labels, step * audit.spread
     inward = 1.0 * (y < lowest + 4 * reach) - (y > highest - 4 * reach)
     for _ in range(DRAWS):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import null_space
 from torch.overrides import TorchFunctionMode
 
 from tfmcert.certification.fingerprint import first_directions
@@ -19,11 +18,8 @@ from tfmcert.derivatives.memory import explaining_exhaustion, limited, require_r
 from tfmcert.derivatives.products import as_labels, to_numpy
 from tfmcert.errors import AssumptionError, TfmcertWarning
 from tfmcert.geometry.certificates import norm
-from tfmcert.geometry.manifold import MIN_JOINT_LABELS, Array, TangentSpace, free_rows
+from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.sketch import Seen
-
-# MERGED
-# Two ways in which a correct Hessian misleads: half precision, and a scaling that was not declared.
 
 
 class _HalfWatcher(TorchFunctionMode):
@@ -54,25 +50,6 @@ def explained(error: AssumptionError, g: LabelFunction, y: torch.Tensor) -> str:
         return f"{error}{half_precision(g, y)}"
     except AssumptionError:  # the map cannot even be run
         return str(error)
-
-
-def rests_on_extremes(seen: Seen, labels: Array, floor: float) -> bool:
-    """Say whether a joint residual vanishes once the lowest and the highest labels are pinned, and not before."""
-    free, rows = free_rows(labels, "min-max"), np.arange(len(labels))
-    if len(free) < MIN_JOINT_LABELS or np.ptp(labels[free]) == 0:
-        return False
-
-    def left(moving: Any) -> float:
-        """Bound X_sep on the `moving` rows, from the combinations of the directions that leave the others still."""
-        still = null_space(np.delete(seen.directions, moving, axis=0))
-        if still.shape[1] < 2:
-            return np.nan
-        directions, products = (seen.directions @ still)[moving], (seen.products @ still)[moving]
-        return Seen(TangentSpace(labels[moving]), directions, products).x_sep_lower
-
-    middle = labels[free].mean()
-    with_one_end = (np.union1d(free, rows[end]) for end in (labels < middle, labels > middle))
-    return left(free) <= floor and all(left(moving) > floor for moving in with_one_end)
 
 
 def hessian(

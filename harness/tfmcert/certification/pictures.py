@@ -19,7 +19,7 @@ FAINT = 1e-4
 class Picture:
     name: str
     norm: float
-    """It is that of the whole matrix."""
+    """That of the whole matrix."""
     scale: float
     """`LEVELS` stands for this value."""
     cells: list[list[int]]
@@ -29,24 +29,12 @@ def pictures(hessian: Array, labels: Array) -> list[Picture]:
     """Draw the rows with the most joint curvature, with those that interact alike side by side."""
     curvature = Corrections(labels).apply(hessian)
     rows = _ordered(curvature.residual if norm(curvature.residual) > FAINT * norm(hessian) else curvature.tangent)
-    stages = {
-        "H": hessian,
-        "tangent": curvature.tangent,
-        "T": curvature.corrected,
-        "residual": curvature.residual,
-    }
-    scale = max(float(np.abs(matrix[np.ix_(rows, rows)]).max()) for matrix in stages.values()) or 1.0
-    # A square root, so that the couplings stay visible beside a much larger diagonal.
-    shades = {name: np.sign(m) * np.sqrt(np.abs(m) / scale) for name, m in stages.items()}
-    return [
-        Picture(
-            name,
-            norm(matrix),
-            scale,
-            (LEVELS * shades[name][np.ix_(rows, rows)]).round().astype(int).tolist(),
-        )
-        for name, matrix in stages.items()
-    ]
+    stages = {"H": hessian, "tangent": curvature.tangent, "T": curvature.corrected, "residual": curvature.residual}
+    blocks = np.array([matrix[np.ix_(rows, rows)] for matrix in stages.values()])
+    scale = float(np.abs(blocks).max()) or 1.0
+    # The square root keeps the couplings visible beside a much larger diagonal.
+    shades = (LEVELS * np.sign(blocks) * np.sqrt(np.abs(blocks) / scale)).round().astype(int).tolist()
+    return [Picture(name, norm(stages[name]), scale, cells) for name, cells in zip(stages, shades, strict=True)]
 
 
 def _ordered(matrix: Array) -> NDArray[np.intp]:

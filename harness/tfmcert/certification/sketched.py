@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfmcert.certification.findings import MARGIN, Audited, Figures, Findings, average, from_norms
-from tfmcert.certification.floor import Floors, Repeat, rounding_floor
+from tfmcert.certification.figures import MARGIN, ByQuery, Figures, average, from_norms
+from tfmcert.certification.floor import Audited, Floors, Repeat, rounding_floor
 from tfmcert.derivatives.audit import Mix
 from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.errors import TfmcertWarning
@@ -22,10 +22,10 @@ LEAST_FIRST_ROUND = 16
 
 
 def by_sketch(
-    subject: Audited, budget: int, stop_above: float | None, seed: int, progress: Progress
-) -> tuple[Findings, dict[str, Any]]:
-    """Return the findings, and the fields of a certification that only this method fills."""
-    audit, sketcher = subject.audit, _Sketcher(subject, budget, seed, progress)
+    audited: Audited, budget: int, stop_above: float | None, seed: int, progress: Progress
+) -> tuple[ByQuery, dict[str, Any]]:
+    """Return each query's figures, and the fields of a certification that only this method fills."""
+    audit, sketcher = audited.audit, _Sketcher(audited, budget, seed, progress)
     mix = audit.check_gradients(1 if stop_above == 0 else len(audit.predictions))
     fused = True
     while True:
@@ -33,32 +33,32 @@ def by_sketch(
         if len(sketches) != mix.count:
             mix = audit.check_gradients(len(sketches))
         products = np.stack([one.seen.products[:, : audit.directions.shape[1]] for one in sketches])
-        repeat = Repeat.take(audit, mix, subject.free.miss)
-        if fused and _fast_product_is_wrong(subject, mix, repeat, mix.of(products)):
+        repeat = Repeat.take(audit, mix, audited.free.miss)
+        if fused and _fast_product_is_wrong(audited, mix, repeat, mix.of(products)):
             message = "the fast Hessian product disagrees with plain autograd's; falling back to the plain one"
             warnings.warn(message, TfmcertWarning, stacklevel=3)
             fused = False
             continue
-        floors, queries = Floors(subject, mix, repeat, products, fused=fused), []
+        floors, queries = Floors(audited, mix, repeat, products, fused=fused), []
         for query, one in enumerate(sketches):
             floor = floors.of(query, one.seen, one.seen.x_sep_lower, one.seen.a_t_lower, _hessian_norm(one.seen))
-            queries.append(_figures(one, subject.slope(query), floor))
+            queries.append(_figures(one, audited.slope(query), floor))
         is_joint = [query.x_sep_lower > query.floor for query in queries]
         if all(joint or one.estimate for joint, one in zip(is_joint, sketches, strict=True)):
             seen = sketches[is_joint.index(True)].seen if any(is_joint) else None
-            return Findings(queries, products, seen, floors.raised), {"products": sketcher.spent}
+            return ByQuery(queries, products, seen, floors.raised), {"products": sketcher.spent}
         stop_above = inf  # it had stopped on evidence that did not hold
 
 
 class _Sketcher:
     """Draws the queries' sketches from one graph, which lives only as long as `draw` runs."""
 
-    def __init__(self, subject: Audited, budget: int, seed: int, progress: Progress) -> None:
-        self._subject, self._budget, self._seed, self._progress = subject, budget, seed, progress
+    def __init__(self, audited: Audited, budget: int, seed: int, progress: Progress) -> None:
+        self._audited, self._budget, self._seed, self._progress = audited, budget, seed, progress
         self.spent = 0
 
     def draw(self, stop_above: float | None, *, fused: bool) -> list[Sketch]:
-        audit, budget = self._subject.audit, self._budget
+        audit, budget = self._audited.audit, self._budget
         derivatives, self._generator = Derivatives(audit.g, audit.y, fused=fused), np.random.default_rng(self._seed)
         adaptive = stop_above is None and LEAST_FIRST_ROUND + MIN_PRODUCTS <= budget < audit.space.dimension
         first_round = max(LEAST_FIRST_ROUND, budget // 2) if adaptive else budget
@@ -75,7 +75,7 @@ class _Sketcher:
 
     def _loosest(self, sketches: list[Sketch]) -> int | None:
         """Pick the query to refine, unless the mean share's interval reaches no further than 1 / budget."""
-        audit = self._subject.audit
+        audit = self._audited.audit
         floors = [rounding_floor(audit, query, _hessian_norm(one.seen)) for query, one in enumerate(sketches)]
         figures = [_figures(one, 1.0, floor) for one, floor in zip(sketches, floors, strict=True)]
         low, high = Figures(**average(figures)).x_sep_share_interval
@@ -87,7 +87,7 @@ class _Sketcher:
     def _sketch(
         self, derivatives: Derivatives, query: int, budget: int, stop_above: float | None, start: Sketch | None = None
     ) -> Sketch:
-        audit, operator = self._subject.audit, derivatives.hessian_operator(derivatives.only(query))
+        audit, operator = self._audited.audit, derivatives.hessian_operator(derivatives.only(query))
 
         def multiply(columns: Array) -> Array:
             products = finite(operator.in_parallel(columns), "curvature")
@@ -102,21 +102,21 @@ class _Sketcher:
             block = self._first_block(stop_above)
             start = Sketch(Seen(audit.space, block, multiply(block)), block.shape[1], None)
         stop = None if stop_above is None else enough
-        return sketch(self._subject.corrections, multiply, budget, self._generator, stop, start)
+        return sketch(self._audited.corrections, multiply, budget, self._generator, stop, start)
 
     def _first_block(self, stop_above: float | None) -> Array:
         """Begin with the audit's directions, so that one product serves the audit, the fingerprint and the bound."""
-        audit = self._subject.audit
-        if stop_above == 0 and self._subject.free.scaling:  # it takes two more to notice an undeclared scaling
+        audit = self._audited.audit
+        if stop_above == 0 and self._audited.free.scaling:  # it takes two more to notice an undeclared scaling
             return audit.directions
         more = min(FIRST_BLOCK, audit.space.dimension) - audit.directions.shape[1]
         unknown = Seen(audit.space, audit.directions, np.zeros_like(audit.directions))
         return np.hstack([audit.directions, next_block(unknown, more, self._generator)])
 
 
-def _fast_product_is_wrong(subject: Audited, mix: Mix, repeat: Repeat, products: Array) -> bool:
+def _fast_product_is_wrong(audited: Audited, mix: Mix, repeat: Repeat, products: Array) -> bool:
     """Tell a wrong product from a noisy map: only for the first does plain autograd agree far better with itself."""
-    audit, error = subject.audit, repeat.error(products)
+    audit, error = audited.audit, repeat.error(products)
     size = norm(products) * np.sqrt(len(products) / products.shape[1]) + norm(mix.weights * audit.sizes) / audit.spread
     if error <= MARGIN**2 * audit.roundoff * size:
         return False

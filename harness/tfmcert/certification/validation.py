@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from tfmcert.certification.findings import freed
+from tfmcert.certification.scaling import freed
 from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.memory import limited
 from tfmcert.derivatives.products import Derivatives, finite
@@ -62,8 +62,7 @@ def validate(g: LabelFunction, y: torch.Tensor, seed: int = 0, progress: Progres
     differences = np.stack([difference(index, step) for index in range(len(directions))], axis=1)
 
     eager = Derivatives(g, y)
-    by_query = [(eager.hessian_operator(eager.only(query)) @ directions.T).T for query in range(eager.queries)]
-    products = finite(torch.stack(by_query), "curvature")
+    products = finite(eager.products(directions.T).mT, "curvature")
     progress(1.0)
 
     errors, cosines = _errors(products, differences), _cosines(products, differences)

@@ -17,14 +17,16 @@ from tfmcert.geometry.certificates import norm
 from tfmcert.geometry.manifold import Array, TangentSpace
 from tfmcert.geometry.sketch import tangent_probes
 
-# MERGED
-# Claimed derivatives against finite differences, with a tolerance that the differences set themselves.
-
 STEP_FACTORS = (1, 4, 1 / 4, 16, 1 / 16, 64, 1 / 64)
 """Multiples of the cube root of the roundoff, which balances truncation and rounding. The likeliest come first."""
 MAX_STEP = 0.5
 BEHIND = 0.7549
 """The step back over the step ahead. Equal steps would round in mirror image, and could echo the centre's error."""
+
+SLOPE_PROBES, REPEATS = 4, 7
+TOO_NOISY = 0.05
+"""Rounding that blurs this much of a gradient can also bias the labels, which no replay would notice."""
+KINK = "for a map with kinks or steps, use the black-box method"
 
 
 @dataclass(frozen=True)
@@ -94,12 +96,6 @@ def _row_norms(rows: Array) -> Array:
     return np.array([norm(row) for row in rows])
 
 
-SLOPE_PROBES, REPEATS = 4, 7
-TOO_NOISY = 0.05
-"""Rounding that blurs this much of a gradient can also bias the labels, which no replay would notice."""
-KINK = "for a map with kinks or steps, use the black-box method"
-
-
 @contextmanager
 def without_graph(g: LabelFunction, y: torch.Tensor) -> Iterator[None]:
     """Switch autograd off, unless the map takes derivatives of its own."""
@@ -115,7 +111,13 @@ class Mix:
     """Shape (queries,), zero after the first `count`."""
     count: int
     differences: FiniteDifferences
-    """They are of its gradient, along the audit's directions."""
+    """Those of its gradient, along orthonormal directions times `stride`."""
+    stride: float
+
+    def first_differences(self, step: float | None = None) -> Array:
+        """Estimate the Hessian's products (n, k) with those directions, by default at the likeliest step."""
+        products: Array = self.differences.at(step or next(self.differences.steps()))[0] / self.stride
+        return products
 
     def of(self, by_query: Array) -> Array:
         """Sum an array whose first axis runs over the first `count` queries."""
@@ -138,7 +140,7 @@ class Audit:
         self._differentiate()
         self.levels = np.abs(self.predictions) + self.sizes * self.spread
         self._check_values()
-        self._stride = self.spread * np.sqrt(len(y))
+        self._stride, self.first_step = self.spread * np.sqrt(len(y)), self.roundoff ** (1 / 3)
 
     def _differentiate(self) -> None:
         base = Derivatives(self.g, self.y, native=True)
@@ -196,17 +198,18 @@ class Audit:
         derivatives = Derivatives(self.g, self.as_labels(labels), fused=fused)
         return to_numpy(derivatives.hessian_operator(torch.tensor(weights)) @ columns)
 
+    def mix(self, weights: Array, directions: Array, stride: float) -> Mix:
+        """Prepare differences of the weighted sum's gradient along the orthonormal `directions` (n, k)."""
+        centre, moves = weights @ self.gradients, stride * directions.T
+        differences = FiniteDifferences(
+            lambda labels: self.gradient(labels, weights)[None], self.labels, centre, moves, self.roundoff
+        )
+        return Mix(weights, int(np.flatnonzero(weights)[-1]) + 1, differences, stride)
+
     def check_gradients(self, count: int) -> Mix:
         """Hold every query's gradient to its predictions, and prepare to check the first `count` Hessians."""
-        weights = np.where(np.arange(len(self.sizes)) < count, self._weights, 0.0)
-        differences = FiniteDifferences(
-            lambda labels: self.gradient(labels, weights)[None],
-            self.labels,
-            weights @ self.gradients,
-            self._stride * self.directions.T,
-            self.roundoff,
-        )
-        differences.at(next(differences.steps()))  # first, because its passes give predictions that the slopes need
+        mix = self.mix(np.where(np.arange(len(self.sizes)) < count, self._weights, 0.0), self.directions, self._stride)
+        mix.first_differences()  # Its passes give predictions that the slopes need.
         if gap := self._slopes.disagreement:
             raise AssumptionError(
                 f"the gradient disagrees with the map's own predictions by {gap:.1%}; "
@@ -218,7 +221,7 @@ class Audit:
                 "the predictions are too noisy to check their gradient at any step; "
                 f"look for labels rounded away by an offset, or for cancellation, or use float64; {KINK}"
             )
-        return Mix(weights, count, differences)
+        return mix
 
     @cached_property
     def _slopes(self) -> Comparison:
@@ -245,8 +248,3 @@ class Audit:
                 f"look for a detach or a hand-written backward pass; {KINK}"
             )
         return float(found.gaps[0] / self._stride)
-
-    def distance_at_longer_step(self, mix: Mix, products: Array) -> float:
-        """Return that distance at the second step, where the differences carry a quarter of the rounding."""
-        _, step, *_ = mix.differences.steps()
-        return norm(mix.differences.at(step)[0] / self._stride - products)

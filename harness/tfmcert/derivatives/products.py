@@ -101,6 +101,10 @@ class Derivatives:
         with _differentiating("once"):
             return self._graph.gradients(weights.to(self.predictions, copy=True))
 
+    def products(self, columns: Any) -> Tensor:
+        """Each query's Hessian times `columns` (n, k), of shape (queries, n, k)."""
+        return torch.stack([self.hessian_operator(self.only(query)) @ columns for query in range(self.queries)])
+
     def hessian_operator(self, weights: Tensor) -> "HessianOperator":
         """The Hessian of the predictions' weighted sum. It holds a second graph for as long as it lives."""
         with _differentiating("twice"):

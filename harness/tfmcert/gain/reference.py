@@ -11,19 +11,14 @@ from tempfile import TemporaryDirectory
 from zipfile import BadZipFile
 
 import numpy as np
-import torch
 from platformdirs import user_cache_path
 from scipy.linalg import lstsq, solve
 from scipy.stats import norm
 
 from tfmcert.data import synthetic
-from tfmcert.data.features import standardize_features
 from tfmcert.data.synthetic import Stream
-from tfmcert.derivatives.evaluation import LabelFunction
-from tfmcert.geometry.manifold import Array, standardize
-from tfmcert.geometry.residual import Residuals
+from tfmcert.geometry.manifold import Array
 from tfmcert_controls import families, optimal
-from tfmcert_controls.computations import COMPUTATIONS
 from tfmcert_controls.families import Family, StandardizedTasks
 from tfmcert_controls.optimal import bayes, best_fixed_weights
 
@@ -126,10 +121,6 @@ def _basis(labels: Array, knots: Array) -> Array:
     return np.hstack([labels - np.clip(labels, -knot, knot) for knot in knots])
 
 
-# MERGED
-# References on disk, since each takes seconds to fit and depends on no model.
-
-
 def cached_reference(family: Family) -> Reference:
     """A file that is missing or damaged is fitted again, and a folder that cannot be written only costs time."""
     folder = os.path.expanduser(os.environ.get("TFMCERT_CACHE") or user_cache_path("tfmcert"))  # noqa: PTH111
@@ -163,20 +154,3 @@ def _write(path: Path, fitted: Reference) -> None:
     with TemporaryDirectory(dir=path.parent) as scratch:
         np.savez(Path(scratch, path.name), **risks.pop("separable"), **risks)
         Path(scratch, path.name).replace(path)
-
-
-# MERGED
-# The joint residual of each known computation, on the very context that a model is measured on.
-
-
-def control_residuals(kind: str, X: Array, y: Array, X_query: Array, seed: int) -> Residuals:
-    """`X` and `X_query` are encoded features, and `seed` draws one control of the kind."""
-    features, queries = map(torch.from_numpy, standardize_features(X, X_query))
-    labels = torch.from_numpy(standardize(y))
-    return plain_residuals(COMPUTATIONS[kind](features, queries, labels, np.random.default_rng(seed)), labels)
-
-
-def plain_residuals(g: LabelFunction, labels: torch.Tensor) -> Residuals:
-    """For a small map in float64, which needs none of the engines."""
-    slopes = torch.func.jacrev(g)
-    return Residuals(torch.func.jacrev(slopes, chunk_size=256)(labels).numpy(), slopes(labels).numpy(), labels)

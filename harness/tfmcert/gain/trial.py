@@ -20,8 +20,10 @@ from tfmcert.geometry.manifold import Array
 from tfmcert.progress import Progress, silent
 from tfmcert_controls.families import FAMILIES, FEATURES, QUERIES, ROWS, Family, StandardizedTasks
 
-# MERGED
-# A family of tasks by name, on synthetic features or on a table's.
+TASKS, MIN_TASKS, MAX_TASKS = 200, 100, 20_000
+
+Predictor = Callable[[Array], Array]
+"""One task's standardized labels (rows,) to its predictions (queries,), in the same units."""
 
 
 def family_named(name: str, X: Any = None) -> Family:
@@ -42,12 +44,6 @@ def _features_from(X: Any) -> Array:
     if len(varying) < 2:
         raise InputError(f"the gain needs two features that vary among {ROWS} rows, and this table has one")
     return np.vstack([context, queries])[:, varying]
-
-
-TASKS, MIN_TASKS, MAX_TASKS = 200, 100, 20_000
-
-Predictor = Callable[[Array], Array]
-"""One task's standardized labels (rows,) to its predictions (queries,), in the same units."""
 
 
 @dataclass(frozen=True, kw_only=True)

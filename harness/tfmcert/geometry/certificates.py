@@ -11,17 +11,17 @@ from scipy.linalg import cho_solve, lapack
 from tfmcert.errors import InputError
 from tfmcert.geometry.manifold import Array, TangentSpace, as_array
 
-# MERGED
-# Least squares over diagonal matrices: what no one-label-at-a-time map can explain.
-
 WELL_CONDITIONED = 1e-6
 """The normal equations are trusted with no smaller pivot of the Gram matrix."""
 NEGLIGIBLE = 64 * np.finfo(np.float64).eps
 """Below this norm, the image of a unit diagonal is rounding error."""
 
+ROUNDING = 512 * float(np.finfo(np.float64).eps)
+"""A bound on this module's own error, relative to the Frobenius norm of the Hessian."""
+
 
 class DiagonalFit:
-    """It projects onto the images of diagonal matrices under a linear map of norm at most one.
+    """Projects onto the images of diagonal matrices under a linear map of norm at most one.
 
     A pseudoinverse of the Gram matrix squares the condition number. With a lone outlier or a nearly tied
     pair it drops directions of size 1e-8, and a separable map then reads as joint. So the normal equations
@@ -56,30 +56,26 @@ class DiagonalFit:
         return target
 
 
-ROUNDING = 512 * float(np.finfo(np.float64).eps)
-"""It bounds this module's own error, relative to the Frobenius norm of the Hessian."""
-
-
 @dataclass(frozen=True)
 class Certificates:
     """The fields are floats for one Hessian, and arrays with one entry per query for a stack of them."""
 
     tangent_norm: Any
-    """This is |P H P|, the curvature along the manifold before any correction."""
+    """|P H P|, the curvature along the manifold before any correction."""
     a_t: Any
-    """This is |T|, which is zero for every fixed-weight map."""
+    """|T|, which is zero for every fixed-weight map."""
     x_sep: Any
-    """This is |T - P_S T|, which is zero for every map that transforms one label at a time."""
+    """|T - P_S T|, which is zero for every map that transforms one label at a time."""
     a_t_share: Any
     x_sep_share: Any
     a_t_over_gradient: Any = None
-    """This is A_T / |P a|, when the gradient a is given."""
+    """A_T / |P a|, when the gradient a is given."""
     x_sep_over_gradient: Any = None
 
 
 @dataclass(frozen=True)
 class Curvature:
-    """It holds one Hessian after each correction."""
+    """One Hessian after each correction."""
 
     tangent: Array
     corrected: Array
@@ -87,14 +83,14 @@ class Curvature:
 
 
 class Corrections:
-    """It applies the three corrections at one label vector. Build it once for all of a context's queries."""
+    """Applies the three corrections at one label vector. Build it once for all of a context's queries."""
 
     def __init__(self, labels: Any) -> None:
         self.space = TangentSpace(labels)
 
     @cached_property
     def separable(self) -> DiagonalFit:
-        """This is the projection P_S onto the span of P D P. That contains P, so it removes the trace too."""
+        """The projection P_S onto the span of P D P. That contains P, so it removes the trace too."""
         return DiagonalFit(
             image=lambda diagonal: self.space.restrict(np.diag(diagonal)),
             adjoint=np.diag,
@@ -110,11 +106,7 @@ class Corrections:
         """Return |P H P|, A_T and X_sep."""
         scale = float(np.abs(hessian).max()) or 1.0  # squares of very large or small entries would overflow
         curvature = self.apply(hessian / scale)
-        return (
-            norm(curvature.tangent) * scale,
-            norm(curvature.corrected) * scale,
-            norm(curvature.residual) * scale,
-        )
+        return norm(curvature.tangent) * scale, norm(curvature.corrected) * scale, norm(curvature.residual) * scale
 
 
 def norm(values: Array) -> float:

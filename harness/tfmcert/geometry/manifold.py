@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from tfmcert.errors import InputError
 
 Array = NDArray[np.float64]
+Scaling = Literal["standard", "min-max"]
+"""How a package scales the labels before its network sees them."""
 
 MIN_LABELS = 3
 MIN_JOINT_LABELS = 6
@@ -28,7 +30,7 @@ def as_array(values: Any, name: str) -> Array:
 
 
 def standardize(labels: Any) -> Array:
-    """Return z-scores with the population deviation, accurate whatever the labels' offset and units."""
+    """Return z-scores with ddof = 0, accurate whatever the labels' offset and units."""
     y = as_array(labels, "labels")
     if y.ndim != 1 or len(y) < MIN_LABELS:
         raise InputError(f"the labels must be a vector of at least {MIN_LABELS} values, not of shape {y.shape}")
@@ -40,7 +42,7 @@ def standardize(labels: Any) -> Array:
 
 
 class TangentSpace:
-    """It holds the label changes that keep the mean and, to first order, the norm. The labels are re-centred."""
+    """The label changes that keep the mean and, to first order, the norm. The labels are re-centred."""
 
     def __init__(self, labels: Any) -> None:
         y = standardize(labels)
@@ -63,23 +65,3 @@ class TangentSpace:
         """Subtract from an operator on the tangent space the part that is equal in every direction."""
         isotropic: Array = np.trace(restricted) / self.dimension * self.projector()
         return restricted - isotropic
-
-
-# MERGED
-# The label scalings that a package may apply, and the rows that can move without changing one.
-
-Scaling = Literal["standard", "min-max"]
-
-TIED = 1e-4
-"""A label this close to an extreme, as a part of the range, holds it too: any step would carry it across."""
-
-
-def free_rows(labels: Array, scaling: Scaling) -> NDArray[np.intp]:
-    """Return the rows whose moves along their own sphere leave the scaling as it is.
-
-    Those moves keep the mean and the norm of all labels. Min-max scaling also needs the extremes held still.
-    """
-    if scaling == "standard":
-        return np.arange(len(labels))
-    position = (labels - labels.min()) / np.ptp(labels)
-    return np.flatnonzero((position > TIED) & (position < 1 - TIED))

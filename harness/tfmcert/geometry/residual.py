@@ -1,6 +1,7 @@
-"""What the joint residual R = T - P_S T looks like. These statistics describe a computation; they certify nothing.
+"""What the joint residual R = T - P_S T looks like, and how it divides among the parts of a Hessian.
 
-They read only R and the tangent gradient P a, so like X_sep they depend only on the predictions on the manifold.
+These statistics describe a computation, and certify nothing. Those of R's shape read only R and the tangent gradient
+P a, so like X_sep they depend only on the predictions on the manifold.
 """
 
 from dataclasses import dataclass
@@ -77,23 +78,19 @@ def _unit(values: Array) -> Array:
     return values / (norm(values) or 1.0)
 
 
-# MERGED
-# How the curvature divides among parts of a Hessian.
-
-
 @dataclass(frozen=True)
 class AttentionEffect:
-    """It says what blocking derivatives through the scores removes (appendix C.4), averaged over queries."""
+    """What blocking derivatives through the scores removes (appendix C.4), averaged over queries."""
 
     a_t_drop: float
-    """This is 1 - A_T(blocked) / A_T."""
+    """1 - A_T(blocked) / A_T."""
     x_sep_drop: float
     through_scores: float
-    """This is |P (H - blocked) P| / |P H P|."""
+    """|P (H - blocked) P| / |P H P|."""
     past_scores: float
-    """This is |P blocked P| / |P H P|."""
+    """|P blocked P| / |P H P|."""
     cosine: float
-    """It is taken between those two parts."""
+    """The cosine between those two parts."""
 
 
 def attention_effect(corrections: Corrections, hessians: Array, blocked: Array, floors: Array) -> AttentionEffect:

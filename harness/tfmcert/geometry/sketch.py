@@ -1,4 +1,27 @@
-"""Bounds on A_T and X_sep from a Krylov space of the Hessian, and estimates of both from random probes."""
+"""Bounds on A_T and X_sep from a Krylov space of the Hessian, and estimates of both from random probes.
+
+With orthonormal tangent directions V, and Q = P - V V' the projector onto the rest of the tangent space, a
+symmetric operator E splits into the block Q E Q that V cannot see and the part that it can:
+
+    |P E P|^2 = |V' E V|^2 + 2 |Q E V|^2 + |Q E Q|^2
+
+The first two terms need only E V, and cannot exceed the whole. Minimizing them over E = H - D, with D diagonal,
+therefore bounds X_sep from below, and over E = H - c I bounds A_T.
+
+For the estimates, let D0 be the diagonal that best fits the seen part, and B = H - D0 on the tangent space, which has
+the same X_sep. With G = P * P (entrywise), the Gram matrix of the separable space, and b = diag(P B P):
+
+    X_sep^2   = |P B P|^2 - b' G^-1 b
+    A_T^2     = X_sep^2 + d' G d - t^2 / (n - 2),    d = D0 + G^-1 b,    t = diag(P)' d
+    |P H P|^2 = A_T^2 + t^2 / (n - 2)
+
+The seen part S of B is known, and only the block Q B Q is not. A probe z of random signs gives u = Q B Q z, and
+
+    E (|S|^2 + |u|^2) = |P B P|^2        E (diag(S) + z * u) = b
+
+Every term that is quadratic in b takes its two factors from two different probes, and is averaged over all such
+pairs, so none is biased. Leaving out each probe in turn gives the standard errors of the two shares.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,21 +29,14 @@ from functools import cached_property
 
 import numpy as np
 
-from tfmcert.errors import InputError
 from tfmcert.geometry.certificates import Corrections, DiagonalFit, norm
 from tfmcert.geometry.manifold import Array, TangentSpace
 
-# MERGED
-# A_T from a few Hessian products along random tangent directions (appendix B.3).
+Product = Callable[[Array], Array]
+"""From columns (n, count) to H times them."""
 
-
-@dataclass(frozen=True)
-class ProbeEstimate:
-    tangent_norm: float
-    a_t: float
-    """It is clamped to [0, tangent_norm], which biases it upward when the true value is zero."""
-    a_t_squared: float
-    """It is unbiased, and so sometimes negative."""
+FIRST_BLOCK, BLOCK = 4, 2
+MIN_PRODUCTS = 2 * FIRST_BLOCK
 
 
 def rademacher(size: int, count: int, generator: np.random.Generator) -> Array:
@@ -30,29 +46,6 @@ def rademacher(size: int, count: int, generator: np.random.Generator) -> Array:
 
 def tangent_probes(space: TangentSpace, count: int, generator: np.random.Generator) -> Array:
     return space.project(rademacher(space.size, count, generator))
-
-
-def probe_estimate(space: TangentSpace, probes: Array, products: Array) -> ProbeEstimate:
-    """`probes` (n, count) come from `tangent_probes`, and `products` is H times them."""
-    if probes.shape[1] < 2:
-        raise InputError("the split-product trace needs at least 2 probes")
-    squared_norm = float((space.project(products) ** 2).sum(0).mean())
-    # Two independent halves: the square of one estimate would carry its variance as a bias.
-    first, second = np.array_split((probes * products).sum(0), 2)
-    squared = squared_norm - float(first.mean() * second.mean()) / space.dimension
-    return ProbeEstimate(squared_norm**0.5, float(np.clip(squared, 0.0, squared_norm)) ** 0.5, squared)
-
-
-# MERGED
-# Proven lower bounds on A_T and X_sep from a few Hessian products.
-#
-# With orthonormal tangent directions V, and Q = P - V V' the projector onto the rest of the tangent space, a
-# symmetric operator E splits into the block Q E Q that V cannot see and the part that it can:
-#
-#     |P E P|^2 = |V' E V|^2 + 2 |Q E V|^2 + |Q E Q|^2
-#
-# The first two terms need only E V, and cannot exceed the whole. Minimizing them over E = H - D, with D diagonal,
-# therefore bounds X_sep from below, and over E = H - c I bounds A_T.
 
 
 @dataclass(frozen=True)
@@ -120,24 +113,6 @@ class Seen:
         return Seen(self.space, np.hstack([self.directions, directions]), np.hstack([self.products, products]))
 
 
-# MERGED
-# Unbiased estimates of the squared certificates from random probes of what a sketch has not seen.
-#
-# Let D0 be the diagonal that best fits the seen part, and B = H - D0 on the tangent space. Subtracting a diagonal
-# leaves X_sep as it is. With G = P * P (entrywise), the Gram matrix of the separable space, and b = diag(P B P):
-#
-#     X_sep^2   = |P B P|^2 - b' G^-1 b
-#     A_T^2     = X_sep^2 + d' G d - t^2 / (n - 2),    d = D0 + G^-1 b,    t = diag(P)' d
-#     |P H P|^2 = A_T^2 + t^2 / (n - 2)
-#
-# The seen part S of B is known, and only the block Q B Q is not. A probe z of random signs gives u = Q B Q z, and
-#
-#     E (|S|^2 + |u|^2) = |P B P|^2        E (diag(S) + z * u) = b
-#
-# Every term that is quadratic in b takes its two factors from two different probes, and is averaged over all such
-# pairs, so none is biased. Leaving out each probe in turn gives the standard errors of the two shares.
-
-
 @dataclass(frozen=True)
 class Estimate:
     """The three norms, and the jackknife standard errors of the two shares."""
@@ -190,19 +165,12 @@ def _jackknife_error(part: Array, whole: Array) -> float:
     return float(np.sqrt((len(shares) - 1) * shares.var()))
 
 
-Product = Callable[[Array], Array]
-"""It takes columns (n, count) to H times them."""
-
-FIRST_BLOCK, BLOCK = 4, 2
-MIN_PRODUCTS = 2 * FIRST_BLOCK
-
-
 @dataclass(frozen=True)
 class Sketch:
     seen: Seen
     products: int
     estimate: Estimate | None
-    """It is None if the sketch stopped early."""
+    """None if the sketch stopped early."""
 
 
 def sketch(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfmcert.black_box.search import black_box_fingerprint, certify_refitter
-from tfmcert.certification.findings import Figures
+from tfmcert.certification.figures import Figures
 from tfmcert.certification.fingerprint import fingerprint
 from tfmcert.certification.pictures import pictures
 from tfmcert.derivatives.products import to_numpy

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tfmcert.certification.permutations import permutation_statistics
+from tfmcert.certification.first_order import permutation_statistics
 from tfmcert.derivatives.engines import compute_hessians
 from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.products import finite

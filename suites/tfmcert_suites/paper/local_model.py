@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sklearn.metrics import r2_score
 
-from tfmcert.certification.permutations import permutation_statistics
+from tfmcert.certification.first_order import permutation_statistics
 from tfmcert.data.features import standardize_features
 from tfmcert.data.synthetic import Stream
 from tfmcert.derivatives.evaluation import LabelFunction

@@ -10,9 +10,10 @@ from pydantic import Field
 
 from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.products import Derivatives, finite
+from tfmcert.errors import InputError
 from tfmcert.geometry.certificates import norm, ratio, share
 from tfmcert.geometry.manifold import Array, TangentSpace
-from tfmcert.geometry.sketch import ProbeEstimate, probe_estimate, tangent_probes
+from tfmcert.geometry.sketch import tangent_probes
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Option, prefixed
 from tfmcert.progress import Progress, part, silent
 
@@ -21,6 +22,26 @@ Columns = slice | NDArray[np.intp]
 RESAMPLES, NULL_TRIALS = 400, 400
 NORM_PROBES, NORM_QUERIES = 16, 4
 """The paper takes the fall of the tangent norm from fewer probes and queries than that of A_T."""
+
+
+@dataclass(frozen=True)
+class ProbeEstimate:
+    tangent_norm: float
+    a_t: float
+    """It is clamped to [0, tangent_norm], which biases it upward when the true value is zero."""
+    a_t_squared: float
+    """It is unbiased, and so sometimes negative."""
+
+
+def probe_estimate(space: TangentSpace, probes: Array, products: Array) -> ProbeEstimate:
+    """`probes` (n, count) come from `tangent_probes`, and `products` is H times them."""
+    if probes.shape[1] < 2:
+        raise InputError("the split-product trace needs at least 2 probes")
+    squared_norm = float((space.project(products) ** 2).sum(0).mean())
+    # Two independent halves: the square of one estimate would carry its variance as a bias.
+    first, second = np.array_split((probes * products).sum(0), 2)
+    squared = squared_norm - float(first.mean() * second.mean()) / space.dimension
+    return ProbeEstimate(squared_norm**0.5, float(np.clip(squared, 0.0, squared_norm)) ** 0.5, squared)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 from tfmcert.data.contexts import draw_context
 from tfmcert.data.features import encode_features
 from tfmcert.data.sources import PAPER_TABLES, load_table
-from tfmcert.gain.reference import control_residuals
 from tfmcert.geometry.residual import Residuals, Shape
+from tfmcert.measure.measurements.computation import control_residuals
 from tfmcert_controls.computations import COMPUTATIONS
 from tfmcert_suites.studies.markdown import print_header, print_row
 

@@ -55,6 +55,17 @@ def trial(seed: int) -> Trial:
     return Trial(seed, hazard, controls[0].kind, found.verdict)
 
 
+def swallowed(seed: int) -> Trial:
+    """The hardest corner of `trial`: tied labels, and an offset that leaves a small term hardly any of their digits."""
+    draw, hazard = random.Random(seed + 7), "offset in a small term"
+    dtype, rows = draw.choice(WIDTHS), draw.choice([12, 24, 48, 256])
+    y, severity = _labels(rows, seed, dtype, "tied"), 1 - draw.uniform(0, 0.2 if dtype == torch.float32 else 0.09)
+    control = draw.choice([affine, separable])(y, seed).extended(10.0, seed)
+    route = draw.choice([route for route in ROUTES.values() if route["method"] == "sketch"])
+    found = tfmcert.certify(IllConditioned(control, hazard, severity, seed), y, **route)
+    return Trial(seed, hazard, control.kind, found.verdict)
+
+
 def faintest(seed: int, dtype: torch.dtype, route: dict[str, Any]) -> float:
     """Return X_sep over the gradient's norm for the faintest interaction found, in steps of half a decade."""
     y, found = _labels(24, seed, dtype), float("nan")
@@ -67,11 +78,11 @@ def faintest(seed: int, dtype: torch.dtype, route: dict[str, Any]) -> float:
     return found
 
 
-def main(trials: int = 5000, first: int = 10_000, faint_trials: int = 5) -> None:
+def main(trials: int = 5000, first: int = 10_000, faint_trials: int = 5, hardest: bool = False) -> None:
     warnings.simplefilter("ignore", tfmcert.TfmcertWarning)  # an engine that falls back is no verdict
-    results = [trial(seed) for seed in range(first, first + trials)]
+    results = [(swallowed if hardest else trial)(seed) for seed in range(first, first + trials)]
     print_header("hazard", "trials", "false verdicts", "none-found", "nonlinear, rightly", "undecided")
-    for hazard in (*HAZARDS, "all"):
+    for hazard in (*dict.fromkeys(result.hazard for result in results), "all"):
         group = [result for result in results if hazard in (result.hazard, "all")]
         right = Counter(result.verdict for result in group if not result.is_false)
         counts = right["none-found"], right["nonlinear"], right["undecided"]

@@ -5,9 +5,12 @@ from dataclasses import asdict, fields
 from itertools import product
 
 import numpy as np
+import torch
 
+from tfmcert.data.features import standardize_features
+from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.products import Derivatives, finite
-from tfmcert.gain.reference import control_residuals
+from tfmcert.geometry.manifold import Array, standardize
 from tfmcert.geometry.residual import Residuals, Shape
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import Figure, Measurement, Plot, Sheet, Values, prefixed
@@ -17,6 +20,19 @@ from tfmcert_controls.computations import COMPUTATIONS
 CONTROLS_OF_A_KIND, CONTROL_QUERIES, BUSIEST_ROWS = 3, 4, 5
 STATISTICS = [field.name for field in fields(Shape)]
 CAVEAT = "A description, not a certificate: the controls ran on the same contexts, and others could look alike."
+
+
+def control_residuals(kind: str, X: Array, y: Array, X_query: Array, seed: int) -> Residuals:
+    """The joint residual of a known computation, which `seed` draws, on a model's own encoded context."""
+    features, queries = map(torch.from_numpy, standardize_features(X, X_query))
+    labels = torch.from_numpy(standardize(y))
+    return plain_residuals(COMPUTATIONS[kind](features, queries, labels, np.random.default_rng(seed)), labels)
+
+
+def plain_residuals(g: LabelFunction, labels: torch.Tensor) -> Residuals:
+    """For a small map in float64, which needs none of the engines."""
+    slopes = torch.func.jacrev(g)
+    return Residuals(torch.func.jacrev(slopes, chunk_size=256)(labels).numpy(), slopes(labels).numpy(), labels)
 
 
 def _describe(case: Case) -> Values:

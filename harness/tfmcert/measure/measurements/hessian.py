@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from tfmcert.certification.permutations import permutation_statistics
+from tfmcert.certification.first_order import permutation_statistics
 from tfmcert.certification.validation import validate
 from tfmcert.measure.case import Case
 from tfmcert.measure.declarations import DERIVATIVES, Figure, Measurement, Values, prefixed

@@ -1,10 +1,15 @@
 """Tests of fixed weights that need only gradients at permuted labels (appendix A.4)."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
+import torch
 from scipy.linalg import orth
 
+from tfmcert.data.synthetic import Stream
+from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.derivatives.memory import limited
+from tfmcert.derivatives.products import Derivatives, finite
 from tfmcert.geometry.certificates import norm, ratio
 from tfmcert.geometry.manifold import Array, TangentSpace
 
@@ -12,11 +17,22 @@ from tfmcert.geometry.manifold import Array, TangentSpace
 @dataclass(frozen=True)
 class FirstOrder:
     delta_perm: float
-    """This is the naive relative change of the gradient (Eq. 7). It falls into the standardization trap."""
+    """The naive relative change of the gradient (Eq. 7). It falls into the standardization trap."""
     delta_perm_perp: float
-    """This is the same with both points' normal directions projected out. It is zero for fixed weights."""
+    """The same with both points' normal directions projected out. It is zero for fixed weights."""
     ls: float
-    """It says how far one weight vector is from fitting every tangent gradient, and is zero for fixed weights."""
+    """How far one weight vector is from fitting every tangent gradient. It is zero for fixed weights."""
+
+
+@limited(None)
+def permutation_statistics(g: LabelFunction, y: torch.Tensor, permutations: int = 6, seed: int = 0) -> FirstOrder:
+    """Return the statistics averaged over the queries."""
+    stream = Stream(seed)
+    points = torch.stack([y, *(y[stream.permutation(len(y))] for _ in range(permutations))])
+    gradients = finite(torch.stack([Derivatives(g, point, native=True).gradients for point in points]), "gradient")
+    labels = finite(points, "labels")
+    by_query = [astuple(first_order(labels, gradients[:, query])) for query in range(gradients.shape[1])]
+    return FirstOrder(*np.mean(by_query, axis=0).tolist())
 
 
 def first_order(labels: Array, gradients: Array) -> FirstOrder:
