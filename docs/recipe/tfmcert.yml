@@ -40,7 +40,7 @@ jobs:
       - name: Install
         run: |
           python -m pip install uv
-          uv pip install --system --no-cache --torch-backend cpu \
+          uv pip install --system --no-cache --compile-bytecode --torch-backend cpu \
             "tfmcert[openml] @ ${TFMCERT:?set TFMCERT at the top of this workflow}"
           if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
       # HEAD is the pull request's merge into its base, whose first parent is the base.
@@ -79,7 +79,7 @@ jobs:
       - name: Install
         run: |
           python -m pip install uv
-          uv pip install --system --no-cache --torch-backend cpu \
+          uv pip install --system --no-cache --compile-bytecode --torch-backend cpu \
             "tfmcert[openml] @ ${TFMCERT:?set TFMCERT at the top of this workflow}"
           if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
       - name: Find the older side

@@ -188,3 +188,18 @@ def test_rounding_on_another_processor_is_not_blamed_on_the_model(cli, tmp_path)
     for alpha, baseline in (1e-2, own), (1e4, there):
         cli("run", grid, "--out", here, f"--set estimator.alpha={alpha}")
         assert cli("gate", here, "--baseline", baseline).code == 1
+
+
+def test_loading_what_the_old_side_saved_is_judged_anew_at_each_step(side, reading):
+    def changes(old, new):
+        outcome = step(*(side(status and {"upgrade/pickled": reading(status, None)}) for status in (old, new))).outcome
+        return outcome.exit_code, [f.check.change for f in outcome.checks if f.check.change]
+
+    assert changes(None, "holds") == changes("holds", None) == (0, [])
+    assert changes(None, "broken") == changes("broken", "broken") == (1, ["new"])
+    assert changes("holds", "skipped") == (0, ["not compared"])
+
+
+def test_sides_that_were_given_different_tables_do_not_pass(side, reading):
+    old, new = (side({"data/plain": reading(inputs=digest)}) for digest in "ab")
+    assert [step(old, other).exit_code for other in (old, new)] == [0, 3]

@@ -15,9 +15,10 @@ import pytest
 import tfmcert
 from tfmcert.data.sources import load_table
 from tfmcert.grid.reading import read_grid
-from tfmcert.measure.pipeline import context_for
+from tfmcert.measure.pipeline import Bench, context_for
 from tfmcert.models.weights import resolve
-from tfmcert.runs import runner
+from tfmcert.runs import local, runner
+from tfmcert.runs.cluster import paths_of
 from tfmcert.store.folder import read_run
 
 
@@ -182,3 +183,51 @@ def test_an_estimator_that_changes_the_working_folder_moves_no_output(cli, tmp_p
         assert Path.cwd() == tmp_path
     assert len(list(tmp_path.glob("run/records/*.json"))) == 1
     assert not any(elsewhere.iterdir())
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(local.loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(local, "WORKER_BYTES", 2**20)
+
+
+CONTRACTS_TOO = """
+[[variants]]
+name = "network"
+[[variants]]
+name = "contracts"
+method = "none"
+measurements = ["contracts"]
+only_contracts = ["tables/plain"]
+"""
+
+
+def test_settings_side_by_side_give_the_serial_records(grid, tmp_path, two_cores, monkeypatch):
+    settings = read_grid(grid(CONTRACTS_TOO, contexts=1))
+    runner.run(settings, tmp_path / "serial", local.in_process)
+    monkeypatch.delattr(local, "in_process")
+    assert runner.run(settings, tmp_path / "both").measured == 2
+    assert without_timing(tmp_path / "both") == without_timing(tmp_path / "serial")
+    assert runner.run(settings, tmp_path / "both").reused == 2
+
+
+def test_a_setting_that_ends_its_process_fails_alone(grid, tmp_path, two_cores, monkeypatch):
+    attempt = local.attempt
+    monkeypatch.setattr(
+        local, "attempt", lambda unit, *rest: os._exit(7) if unit.setting.variant == "network" else attempt(unit, *rest)
+    )
+    tally = runner.run(read_grid(grid(CONTRACTS_TOO, contexts=1)), tmp_path / "out")
+    assert ([record.error for record in tally.failed], tally.measured) == (["its process exited with code 7"], 1)
+
+
+def test_contracts_depend_on_the_whole_of_a_users_table(grid, tmp_path):
+    """A column's name is in no context."""
+    rows = "".join(f"\n{n % 7},{n * n % 11}.5" for n in range(200))
+    (table := tmp_path / "own.csv").write_text("age,cost" + rows)
+    network, contracts = settings = read_grid(grid(CONTRACTS_TOO, contexts=1, datasets=["own.csv"]))
+    bench = Bench()
+    context = context_for(bench.table(network), network, 0)
+    before = [bench.inputs(setting, context) for setting in settings]
+    table.write_text("years,cost" + rows)
+    assert [bench.inputs(s, context) == then for s, then in zip(settings, before, strict=True)] == [True, False]
+    assert (paths_of(network), paths_of(contracts)) == ({}, {"data": str(table)})

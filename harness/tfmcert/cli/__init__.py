@@ -19,6 +19,7 @@ from typer.core import TyperGroup
 
 from tfmcert.cli.terminal import note
 from tfmcert.errors import TfmcertError
+from tfmcert.startup import preload
 
 GROUPS = {
     "Everyday commands": ("check", "compare", "bisect", "init", "models"),
@@ -91,6 +92,13 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             _withdraw_earlier_run(sys.argv[1:] if arguments is None else arguments)
+            if (
+                arguments is None
+                and sys.argv[2:]
+                and sys.argv[1] in chain(*GROUPS.values())
+                and "--help" not in sys.argv
+            ):
+                preload("tfmcert.measure.pipeline")
             app(arguments, prog_name="tfmcert")
         except TfmcertError as error:
             note(f"error: {error}")

@@ -47,12 +47,12 @@ def execute(
 
 
 def _executor(workers: int | None, scheduler: str | None) -> "Executor":
-    from tfmcert.runs.runner import in_process
+    from tfmcert.runs.local import on_this_machine
 
     if workers and scheduler:
         raise InputError("give --workers or --scheduler, not both")
     if not workers and not scheduler:
-        return in_process
+        return on_this_machine
     try:
         from tfmcert.runs.cluster import Cluster
     except ImportError as error:

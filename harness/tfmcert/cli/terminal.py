@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,10 +14,9 @@ from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
 
-from tfmcert.progress import Progress
+from tfmcert.progress import Progress, logged
 from tfmcert.report.text import one_line
 
-LOG_SECONDS = 30
 COLOURS = {"joint": "green", "passed": "green", "nonlinear": "yellow", "undecided": "red", "FAILED": "red"}
 
 
@@ -51,7 +49,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
 def progress_bar(description: str) -> Iterator[Progress]:
     """A bar with the time left in a terminal; in a log, a line now and then."""
     if not sys.stderr.isatty():
-        yield _logged(description)
+        yield logged(lambda line: note(f"{description}: {line}"))
         return
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -65,15 +63,3 @@ def progress_bar(description: str) -> Iterator[Progress]:
     ) as bar:
         task = bar.add_task(one_line(description), total=1.0)
         yield lambda fraction: bar.update(task, completed=fraction)
-
-
-def _logged(description: str) -> Progress:
-    started = last = time.monotonic()
-
-    def report(fraction: float) -> None:
-        nonlocal last
-        if (now := time.monotonic()) - last >= LOG_SECONDS and 0 < fraction < 1:
-            last = now
-            note(f"{description}: {fraction:.0%}, about {(now - started) * (1 / fraction - 1):.0f} s left")
-
-    return report

@@ -58,7 +58,7 @@ def _setting(question: dict[str, Any]) -> Setting:
     return Setting.model_validate(question["setting"], context=STORED)
 
 
-if __name__ == "__main__":
+def main() -> None:
     # The estimator can neither read our questions nor print among our answers.
     questions, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from tfmcert.compare.costs import with_costs
 from tfmcert.compare.jobs import Job
@@ -19,7 +19,8 @@ from tfmcert.gate.judging import gate
 class Comparison:
     sides: list[Measured]
     steps: list[Step]
-    job: Job
+    notes: Sequence[str] = ()
+    """What of the recipe was left out, and why."""
 
     @property
     def passed(self) -> bool:
@@ -62,10 +63,12 @@ def compare(
     measure, measured = measure.among(sides), list[Measured]()
     for side, repeat in zip(sides, repeats, strict=True):
         earlier = next((one.run for one in reversed(measured) if one.run), [])
-        measured.append(measure(side, job.after(earlier), repeat=repeat))
+        measured.append(measure(side, job.after(earlier, len(sides) - len(measured) - 1), repeat=repeat))
     require_one_task(measured)
-    if job.is_recipe and any(isinstance(side, Checkpoint) for side in sides):
-        measured = _in_common(measured)
+    left_out = _unsuited(measured, job) if job.is_recipe else {}
+    notes = [f"Not checked, since {why}: {', '.join(names)}." for why, names in left_out.items() if names]
+    dropped = set(chain(*left_out.values()))
+    measured = [replace(side, run=[p for p in side.run if p.setting.name not in dropped]) for side in measured]
     gated = {part.setting.name for side in measured for part in side.run}
     if ratios is not None:
         measured = with_costs(sides, measured, measure)
@@ -81,7 +84,7 @@ def compare(
             steps.append(found)
         if old is None or not all(map(crash, gate(new.run).settings)):
             old = new
-    return Comparison(measured, steps, job)
+    return Comparison(measured, steps, notes)
 
 
 def require_one_task(sides: Sequence[Measured]) -> None:
@@ -90,9 +93,15 @@ def require_one_task(sides: Sequence[Measured]) -> None:
             raise InputError(f"{old.label} is for {old.task} and {new.label} for {new.task}; give sides of one task")
 
 
-def _in_common(measured: list[Measured]) -> list[Measured]:
-    """The recipe depends on the weights: a path names no classifier, where a keyword does."""
-    names = [{part.setting.name for part in side.run} for side in measured if side.run]
-    return [
-        replace(side, run=[p for p in side.run if all(p.setting.name in own for own in names)]) for side in measured
-    ]
+def _unsuited(measured: list[Measured], job: Job) -> dict[str, list[str]]:
+    """By reason, the settings of the recipe that are not for these sides. Nobody asked for them by name."""
+    runs, found = [side.run for side in measured if side.run], {}
+    settings = {part.setting.name: part.setting for run in runs for part in run}
+    if any(isinstance(side.side, Checkpoint) for side in measured):
+        shared = set(settings).intersection(*({part.setting.name for part in run} for run in runs))
+        found["not every side has weights for it"] = [name for name in settings if name not in shared]
+    if job.data:  # A pipeline that selects its columns by name runs on no other table.
+        running = {outcome.name for run in runs for outcome in gate(run).settings if not crash(outcome)}
+        if any(settings[name].data == job.data for name in running):
+            found["no side runs on any table but yours"] = [name for name in settings if name not in running]
+    return found

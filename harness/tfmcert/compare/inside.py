@@ -13,7 +13,6 @@ from tfmcert.compare.costs import with_counts
 from tfmcert.compare.jobs import JOB, RECEIPT, Job, Receipt
 from tfmcert.data.sources import load_raw_table
 from tfmcert.errors import InputError, TfmcertError, summary
-from tfmcert.estimator import Template
 from tfmcert.grid.names import model_name, table_fields
 from tfmcert.grid.reading import read_keys, settings_from
 from tfmcert.grid.recipe import recipe_grid
@@ -23,8 +22,10 @@ from tfmcert.measure.measurements.cost import COUNTS
 from tfmcert.measure.options import STORED, Thresholds
 from tfmcert.measure.pipeline import Bench
 from tfmcert.measure.setting import Setting
+from tfmcert.measure.subjects import Bare
 from tfmcert.models import registry
 from tfmcert.models.adapter import Adapter
+from tfmcert.progress import logged
 from tfmcert.provenance.code import followed_modules
 from tfmcert.runs import runner
 from tfmcert.store.files import write_text
@@ -36,7 +37,7 @@ def settings_of(job: Job) -> list[Setting]:
     model, keys = model_name(job.model), read_keys(job.grid) if job.grid else {}
     changes: dict[str, Any] = {"estimator": job.options} if job.options else {}
     if job.is_recipe:
-        keys |= tomllib.loads(recipe_grid(model, job.weights or "pretrained", task=job.task))
+        keys |= tomllib.loads(recipe_grid(model, job.weights or "pretrained", task=job.task, options=job.options))
     else:
         changes |= {"models": [model]} | ({"weights": job.weights} if job.weights else {})
     settings = settings_from(keys, job.grid, changes=changes)
@@ -75,20 +76,21 @@ def measure(desk: Path, run: Path) -> None:
     """Do the job that lies in the folder `desk`, and leave the receipt beside it. The records go to `run`."""
     job = Job.model_validate_json((desk / JOB).read_bytes())
     try:
-        tally = runner.run([_on_same_cases(setting, job) for setting in settings_of(job)], run, say=print)
+        settings = [_on_same_cases(setting, job) for setting in settings_of(job)]
+        tally = runner.run(settings, run, progress=logged(print, job.sides_left), say=print)
         receipt = Receipt(modules=_modules(), exit_code=tally.exit_code)
     except TfmcertError as error:
         receipt = Receipt(error=str(error), exit_code=error.exit_code)
     except (Exception, SystemExit) as error:
         receipt = Receipt(error=summary(error), exit_code=TfmcertError.exit_code)
-    write_text(desk / RECEIPT, receipt.model_copy(update={"task": _only_task(job.model)}).model_dump_json())
+    write_text(desk / RECEIPT, receipt.model_copy(update={"task": _only_task(job)}).model_dump_json())
 
 
-def _only_task(model: str) -> Task | None:
+def _only_task(job: Job) -> Task | None:
     """That of a bare estimator. No record has it if the table suits only the other task."""
     with suppress(Exception, SystemExit):  # The receipt or the records say why it cannot be made.
-        if registry.is_import(model) and not isinstance(source := registry.imported(model), Adapter):
-            return Template(source).task
+        if registry.is_import(job.model) and not isinstance(source := registry.imported(job.model), Adapter):
+            return Bare(source, job.options).task
     return None
 
 
@@ -99,8 +101,8 @@ def _modules() -> dict[str, str]:
     return {name: file for name, file in files.items() if isinstance(file, str) and name != "__main__"}
 
 
-if __name__ == "__main__":
+def main(desk: str, run: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Only standard error is passed on.
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
-    measure(*map(Path, sys.argv[1:]))
+    measure(Path(desk), Path(run))
     os._exit(0)  # A thread that the estimator has left running would hold the process for ever.

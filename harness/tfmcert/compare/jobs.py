@@ -36,6 +36,8 @@ class Job(BaseModel):
     """Settings that a side has already read, to measure in place of the grid."""
     earlier: dict[str, Result] = {}
     """What the side before gave, by setting. This side runs the same cases."""
+    sides_left: int = 0
+    """How many are measured after this one, for the estimate of the time."""
 
     @property
     def is_recipe(self) -> bool:
@@ -46,10 +48,10 @@ class Job(BaseModel):
     def of(cls, settings: Sequence[Setting]) -> "Job":
         return cls(model=settings[0].model, settings=[setting.model_dump(mode="json") for setting in settings])
 
-    def after(self, run: Sequence[SettingRun]) -> "Job":
+    def after(self, run: Sequence[SettingRun], sides_left: int = 0) -> "Job":
         """The job of the side that is compared with `run`."""
         results = {part.setting.name: r.result for part in run for r in part.records[:1] if r and r.result}
-        return self.model_copy(update={"earlier": results})
+        return self.model_copy(update={"earlier": results, "sides_left": sides_left})
 
 
 class Receipt(BaseModel):

@@ -43,11 +43,6 @@ class Measured:
     def inputs(self) -> list[Inputs]:
         return [record.inputs for part in self.run for record in part.records if record and record.inputs]
 
-    @property
-    def subject(self) -> str | None:
-        """The first line of its commit's message."""
-        return self.side.commit.subject if isinstance(self.side, Revision) else None
-
 
 @dataclass(frozen=True)
 class Measurer:
@@ -77,7 +72,8 @@ class Measurer:
             job = job.model_copy(update={"weights": side.weights})
         interpreter = Interpreter(environment.overlay.python, _working_folder(environment, job))
         # The key only keeps runs apart. Each record's provenance decides whether it is reused.
-        folder = cache.location("runs", [environment.overlay.folder, job.model_dump(exclude={"earlier"}), repeat])
+        asked = job.model_dump(exclude={"earlier", "sides_left"})
+        folder = cache.location("runs", [environment.overlay.folder, asked, repeat])
         with cache.held(folder):
             if self.fresh:
                 cache.discard(folder)

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import psutil
 
+from tfmcert import startup
 from tfmcert.compare import watchdog
 from tfmcert.errors import UnavailableError
 
@@ -85,11 +86,11 @@ class Interpreter:
 
     @contextmanager
     def started(self, module: str, *arguments: str | Path, say: Say) -> Iterator[psutil.Popen]:
-        """Its standard input and output are the caller's pipes, and `say` hears each line of its standard error.
+        """Runs the module's `main`. Its standard input and output are pipes, and `say` hears its standard error.
 
         On leaving, it is killed with all that it started, and its temporary files are removed.
         """
-        command = [self.python, "-P", "-u", "-m", module, *arguments]
+        command = [self.python, "-P", "-u", "-m", startup.__name__, module, *arguments]
         with (
             TemporaryDirectory(prefix="tfmcert-", ignore_cleanup_errors=True) as scratch,
             ExitStack() as afterwards,

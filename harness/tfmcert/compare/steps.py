@@ -13,7 +13,7 @@ from tfmcert.gate.requirements import check_records, results_of
 from tfmcert.measure.checks import Check
 from tfmcert.quality.result import Quality
 
-CONTRACT, PLAIN_KEY = contracts.KEY, contracts.KEY + contracts.PLAIN
+PLAIN_KEY = contracts.KEY + contracts.PLAIN
 
 
 @dataclass(frozen=True)

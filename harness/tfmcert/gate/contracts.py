@@ -15,7 +15,9 @@ from tfmcert.measure.setting import Setting
 MEASUREMENT, KEY, PLAIN = "contracts", "contracts.", "tables/plain"
 PLANNED = ("pairs/", "search")
 """These cases depend on what each side takes, so that one side's having them says nothing about the other."""
-REFUSED = "refused"
+UPGRADE = "upgrade/"
+"""These load what the side before has saved, so each is a comparison already."""
+OWN_TABLE, REFUSED = "data/plain", "refused"
 OUTPUT_UNIT, SIZE_UNIT = 1e-4, 0.05
 """The usual leeway of outputs, and the usual relative variation of a failure's size."""
 
@@ -104,6 +106,7 @@ def compare(setting: Setting, old: Record, new: Record, growth: float, *, inheri
         return [contract.alone() for contract in after.values()]
     # A digest is a root mean square, and the limit on drift is for the worst query.
     least = inf if setting.drift.summary_only else setting.drift.predictions / 10
+    before = {name: contract for name, contract in before.items() if not name.startswith(UPGRADE)}
     checks = [_changed(before.get(name), contract, least, growth) for name, contract in after.items()]
     checks = [_shared_cause(check, before, checks) if check.name not in before else check for check in checks]
     if not inherits:
@@ -112,6 +115,8 @@ def compare(setting: Setting, old: Record, new: Record, growth: float, *, inheri
     answered = [name for name in after if name in before and before[name].has_outputs and after[name].has_outputs]
     if not before.keys() & after.keys() or (answered and not any(_same_case(before[n], after[n]) for n in answered)):
         checks.append(undecided("baseline", "no contract ran on the same table and options on both sides"))
+    elif OWN_TABLE in answered and not _same_case(before[OWN_TABLE], after[OWN_TABLE]):
+        checks.append(undecided("baseline", "the two sides were not given the same table"))
     return _folded(checks)
 
 
@@ -129,7 +134,8 @@ def _changed(old: Contract | None, new: Contract, least: float, growth: float) -
     if old is None or old.status == "skipped":
         if new.status == "broken":
             return new.check(False, "is broken", "new")
-        return replace(new.alone(), change=None if new.status == "skipped" else "not compared")
+        is_uncompared = new.status == "skipped" if new.name.startswith(UPGRADE) else new.status != "skipped"
+        return replace(new.alone(), change="not compared" if is_uncompared else None)
     if old.status == "undecided" and new.status != "broken":
         detail = f" ({old.outcome['detail']})" if old.outcome.get("detail") else ""
         check = new.check(False, f"was undecided before{detail}, so it cannot be compared", detailed=False)

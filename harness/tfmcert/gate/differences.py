@@ -12,6 +12,7 @@ from tfmcert.provenance import UNKNOWN
 ASPECTS = ("weights", "code", "dependencies", "data", "features", "options", "platform", "processor", "precision")
 NOT_OPTIONS = ("measurements", "save_hessians", "rows", "queries", "held_out", "seed", "task")
 """These cannot move a result that is compared, or they stop the comparison."""
+BETWEEN_SIDES = ("contract_saves", "contracts_of_earlier_side")
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _facts(record: Record, inputs: Inputs) -> Iterator[tuple[tuple[str, str], st
         yield ("precision", "precision"), record.result.precision
     yield from ((("adjustments", name), how) for name, how in inputs.adjustments.items())
     options: dict[str, Any] = {"estimator": {}}
-    options |= {name: value for name, value in inputs.options.items() if name not in NOT_OPTIONS}
+    options |= {name: value for name, value in inputs.options.items() if name not in NOT_OPTIONS + BETWEEN_SIDES}
     for name, value in options.pop("parameters", {}).items():
         yield ("options", f"parameter {name}"), value
     for name, value in options.items():

@@ -6,11 +6,11 @@ from pathlib import Path
 import jinja2
 
 from tfmcert.errors import InputError
-from tfmcert.estimator import Template
 from tfmcert.grid.names import model_name, path_from
 from tfmcert.measure.declarations import Task
+from tfmcert.measure.subjects import Bare
 from tfmcert.models import registry
-from tfmcert.models.adapter import Adapter
+from tfmcert.models.adapter import Adapter, Config
 from tfmcert.models.weights import KEYWORDS, RELEASED_PRESETS, has_miniature, is_keyword
 
 TEMPLATE = Path(__file__).with_name("recipe.toml.jinja")
@@ -21,7 +21,13 @@ def table_for(task: Task) -> str:
     return "synthetic_mi" if task == "regression" else "synthetic_classes"
 
 
-def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = None, task: Task | None = None) -> str:
+def recipe_grid(
+    model: str,
+    weights: str = "pretrained",
+    folder: Path | None = None,
+    task: Task | None = None,
+    options: Config | None = None,
+) -> str:
     """The grid's text. A path is written as it was given if the grid is for `folder`, and else in full.
 
     A path names the checkpoint of one task: a regressor's, unless `task` says otherwise.
@@ -32,7 +38,7 @@ def recipe_grid(model: str, weights: str = "pretrained", folder: Path | None = N
     if adapter is None:
         if weights != "pretrained":
             raise InputError(f"{model} is an estimator, which brings its own weights; leave --weights out")
-        parts = {"estimator": True, "table": table_for(Template(source).task)}
+        parts = {"estimator": True, "table": table_for(Bare(source, dict(options or {})).task)}
     else:
         weights = weights.lower() if is_keyword(weights) else _path(weights, folder)
         if weights in ("miniature", RELEASED_PRESETS) and not has_miniature(model):

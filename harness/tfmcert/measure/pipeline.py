@@ -127,6 +127,8 @@ def _options(setting: Setting, rows: Rows) -> dict[str, Any]:
             options[name] = Checkpoint("file", name, Path(options[name])).sha256
         except OSError as error:
             raise InputError(f"{name}: cannot read {options[name]}: {error.strerror}") from error
+    if "contracts" in setting.wanted and (table := Path(setting.data)).is_absolute() and table.is_file():
+        options["table"] = Checkpoint("file", "table", table).sha256  # They read more of it than the context.
     return options | {"measurements": sorted(setting.wanted)}
 
 

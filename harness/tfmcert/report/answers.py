@@ -43,8 +43,8 @@ def _sentence(text: str) -> str:
 def _breakage(outcome: GateOutcome) -> str:
     results = results_of(outcome.records)
     statuses = Counter(contract.status for result in results for contract in contracts.contracts_of(result).values())
-    held = f"{statuses['holds']} of {count(statuses.total() - statuses['skipped'], 'contract')} hold"
-    held += f", and {statuses['refused']} are refused" if statuses["refused"] else ""
+    held = f"{statuses['holds']} of {count(statuses.total() - statuses['skipped'], 'contract')} held"
+    held += f", {statuses['refused']} refused" if statuses["refused"] else ""
     own = [f for f in outcome.findings if f.check.key.startswith((contracts.KEY, "complete"))]
     if broken := [f for f in own if not f.check.undecided and f.check.change != "moved"]:
         return f"Yes: {count(len(broken), 'finding')}." + (f" {held}." if statuses else "")

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 from tfmcert.gate import contracts
@@ -15,7 +16,7 @@ from tfmcert.gate.acceptance import as_toml, topic
 from tfmcert.gate.diff import ROUNDING
 from tfmcert.gate.first_layer import Location
 from tfmcert.gate.outcome import Finding, GateOutcome, SettingOutcome
-from tfmcert.gate.requirements import CRASHED, NO_VERDICT, UNFINISHED
+from tfmcert.gate.requirements import CRASHED, NO_VERDICT, UNFINISHED, results_of
 from tfmcert.measure.checks import Check
 from tfmcert.measure.options import Accepted
 from tfmcert.quality.result import Quality
@@ -194,6 +195,8 @@ def _notes(outcome: GateOutcome, quality: Quality | None) -> Iterator[str]:
     """What passed and is still worth a line."""
     if quality and not any(finding.check.key == "quality" for finding in outcome.failures):
         yield from (f"Quality: {line}" for line in quality.lines()[1:])
+    about_tables = (result.details.get("contract_notes", ()) for result in results_of(outcome.records))
+    yield from (f"Your table: {note}." for note in dict.fromkeys(chain(*about_tables)))
     if accepted := outcome.changed("accepted"):
         reasons = some(filter(None, (finding.check.notes[0] for finding in accepted))) or "no reason is given"
         yield f"Accepted by the grid: {some(f.check.key.removeprefix(contracts.KEY) for f in accepted)} ({reasons})."

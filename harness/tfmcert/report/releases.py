@@ -61,7 +61,7 @@ def _bisecting(command: Sequence[str], old: Measured, new: Measured) -> list[str
 
 def briefs(comparison: Comparison, by_step: dict[str, Brief]) -> list[Brief]:
     """That of the one step. Or one of the whole history, and then those of the steps that did not pass."""
-    notes = [*_problems(comparison), *removable(_unused(comparison))]
+    notes = [*_problems(comparison), *comparison.notes, *removable(_unused(comparison))]
     if len(comparison.sides) == 2 and by_step:
         (only,) = by_step.values()
         return [replace(only, notes=[*only.notes, *notes])]

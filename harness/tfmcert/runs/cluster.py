@@ -22,25 +22,33 @@ from distributed import Client, KilledWorker, LocalCluster, wait
 from tfmcert.derivatives.memory import budget
 from tfmcert.errors import InputError, UnavailableError, summary
 from tfmcert.measure.catalogue import catalogue
+from tfmcert.measure.measurements.contracts import CONTRACTS
 from tfmcert.measure.pipeline import Bench, Request
 from tfmcert.measure.setting import Setting
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 
-# MERGED
-# Files that a grid names by path, sent to a cluster's workers in pieces. Nothing assumes a shared disk.
-
 PIECE = 64 * 2**20
+CONNECT_SECONDS, WORKER_SECONDS, POLL_SECONDS = 10, 300, 0.5
+DEATHS = 2
+"""A worker can die of something else once. A unit that loses this many has killed them."""
+
+_ONE_AT_A_TIME = Lock()
+"""A measurement sets torch's thread count and reads its warnings, which all of a worker's clients share."""
 
 
 def paths_of(setting: Setting) -> dict[str, str]:
     """The setting's keys that name something on this machine's disk."""
     keys = {"weights", *(name for name, option in catalogue().options.items() if option.path)}
+    keys |= {"data"} if CONTRACTS.name in setting.wanted else set()  # All else reads the context that is sent along.
     named = setting.model_dump(include=keys)
     return {key: path for key, path in named.items() if path and Path(path).is_absolute() and Path(path).exists()}
 
 
 class Supplies:
-    """Each file is kept open, so that a worker that joins later gets the same bytes as the first."""
+    """The files that a grid names by path, sent to workers in pieces, since they may share no disk with us.
+
+    Each file is kept open, so that a worker that joins later gets the same bytes as the first.
+    """
 
     def __init__(self, settings: list[Setting], stack: ExitStack) -> None:
         self._run = f"tfmcert-{uuid.uuid4().hex}"
@@ -87,14 +95,6 @@ def _append(name: str, piece: bytes, dask_worker: Any) -> str:
 
 def _remove(name: str, dask_worker: Any) -> None:
     shutil.rmtree(Path(dask_worker.local_directory, name), ignore_errors=True)
-
-
-CONNECT_SECONDS, WORKER_SECONDS, POLL_SECONDS = 10, 300, 0.5
-DEATHS = 2
-"""A worker can die of something else once. A unit that loses this many has killed them."""
-
-_ONE_AT_A_TIME = Lock()
-"""A measurement sets torch's thread count and reads its warnings, which all of a worker's clients share."""
 
 
 @lru_cache(maxsize=1)

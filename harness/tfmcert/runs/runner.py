@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from tfmcert.errors import InputError, TfmcertError, UnavailableError
 from tfmcert.measure.pipeline import Bench, Request, context_for
 from tfmcert.measure.record import Record
 from tfmcert.measure.setting import Setting
-from tfmcert.progress import Progress, part, silent
-from tfmcert.runs.units import Attempt, Unit, attempt, failure
+from tfmcert.progress import Progress, silent
+from tfmcert.runs.local import on_this_machine
+from tfmcert.runs.units import Attempt, Unit, failure
 from tfmcert.store.folder import Writer
 
 Executor = Callable[[list[Unit], Request], Iterable[tuple[Unit, Attempt]]]
@@ -50,16 +51,10 @@ class Tally:
         return f"{record.result.verdict or 'measured'} ({record.seconds:.0f} s)"
 
 
-def in_process(units: list[Unit], request: Request) -> Iterator[tuple[Unit, Attempt]]:
-    bench = Bench()
-    for index, unit in enumerate(units):
-        yield unit, attempt(unit, bench, replace(request, progress=part(request.progress, index, len(units))))
-
-
 def run(
     settings: list[Setting],
     folder: Path,
-    executor: Executor = in_process,
+    executor: Executor = on_this_machine,
     *,
     memory: int | None = None,
     progress: Progress = silent,
