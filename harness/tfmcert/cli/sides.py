@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,11 +75,13 @@ def job_from(
     return job
 
 
-def referee_from(margin: float, budget: int, timeout: float | None) -> "Referee":
+def referee_from(margin: float, budget: int, timeout: float | None, decides: bool = True) -> "Referee":
+    """One that does not decide stops after some seconds, which a bar of its tasks would misjudge."""
     from tfmcert.compare.quality import Referee
     from tfmcert.quality.trial import Terms
 
-    return Referee(Terms(margin=margin, budget=budget), note, progress_bar, timeout)
+    referee = Referee(Terms(margin=margin, budget=budget), note, timeout=timeout)
+    return replace(referee, bar=progress_bar) if decides else referee
 
 
 @contextmanager

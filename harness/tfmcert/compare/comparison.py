@@ -80,6 +80,7 @@ def compare(
             quality = referee(old, new) if referee and retrained else None
             found = step(old, new, retrained=retrained, quality=quality, ratios=dict.fromkeys(timed, ratios or {}))
             if referee and found.moved and not retrained:
+                measure.say(f"outputs moved, so {old.label} and {new.label} are given some paired tasks")
                 found = replace(found, quality=referee.glance(old, new))
             steps.append(found)
         if old is None or not all(map(crash, gate(new.run).settings)):

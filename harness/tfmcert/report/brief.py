@@ -193,7 +193,8 @@ def _advice(check: Check, setting: SettingOutcome, context: Context) -> str:
 
 def _notes(outcome: GateOutcome, quality: Quality | None) -> Iterator[str]:
     """What passed and is still worth a line."""
-    if quality and not any(finding.check.key == "quality" for finding in outcome.failures):
+    # Where the quality decides nothing, its answer above is enough.
+    if quality and any(finding.check.key == "quality" and finding.check.passed for finding in outcome.checks):
         yield from (f"Quality: {line}" for line in quality.lines()[1:])
     about_tables = (result.details.get("contract_notes", ()) for result in results_of(outcome.records))
     yield from (f"Your table: {note}." for note in dict.fromkeys(chain(*about_tables)))

@@ -69,7 +69,7 @@ def compare(
         note("warning: --weights is ignored: every side is a checkpoint")
     limits = {"predict_seconds": max_time_ratio, "peak_memory": max_memory_ratio}
     ratios = {name: limit for name, limit in limits.items() if limit is not None}
-    referee = s.referee_from(margin, quality_budget, timeout)
+    referee = s.referee_from(margin, quality_budget, timeout, decides=retrained)
     with s.resumable():
         measure, timed = Measurer(note, fresh, timeout), ratios if ratios or cost else None
         found = comparison.compare(parsed, job, measure, timed, referee, retrained=retrained)
