@@ -10,6 +10,8 @@ from scipy.stats import norm
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import Ridge
 from sklearn.metrics import mean_pinball_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from tfmcert import InputError, compare_quality
 from tfmcert.data.table import split_raw
@@ -93,6 +95,26 @@ def test_a_loss_is_worse_and_its_repair_is_better_and_a_wide_margin_lets_it_pass
     assert len(repair.tables) == 15
     assert max(repair.tables.values()) < 0
     assert compare_quality(Linear(), Linear(fault=noisy), margin=0.3).verdict == "no-worse"
+
+
+def test_no_place_among_the_columns_is_luckier_than_another():
+    def reading(column):
+        return make_pipeline(FunctionTransformer(lambda X: X[:, [column]]), Linear())
+
+    found = compare_quality(reading(0), reading(-1), budget=300)
+    assert found.interval[0] < 0 < found.interval[1]
+
+
+def test_an_unseeded_estimator_gets_a_seed_for_each_task_and_a_seeded_one_keeps_its_own():
+    seeds = []
+
+    class Noting(Ridge):
+        def fit(self, X, y):
+            seeds.append(self.random_state)
+            return super().fit(X, y)
+
+    compare_quality(Noting(), Noting(random_state=7), budget=15)
+    assert (len(set(seeds[:15])), set(seeds[15:])) == (15, {7})
 
 
 def test_a_slight_change_is_no_worse_and_a_seed_repeats():
@@ -208,6 +230,7 @@ def test_every_context_has_two_labels_and_all_the_classes_even_if_one_is_rare(ta
     ("new", "options", "message"),
     [
         (Classifier(), {}, "old estimator is for regression and the new one for classification"),
+        (Ridge(), {"task": "classification"}, "Ridge is a regressor"),
         (Linear(), {"task": "ranking"}, "unknown task"),
         ("ridge", {}, "needs fit and predict"),
         (Linear(), {"margin": -0.02}, "margin must be"),

@@ -7,10 +7,11 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 
 from tfmcert import estimator
 from tfmcert.derivatives.memory import is_exhausted
-from tfmcert.errors import UnavailableError, summary
+from tfmcert.errors import InputError, UnavailableError, summary
 from tfmcert.geometry.manifold import Array
 from tfmcert.models.adapter import LEVELS
 from tfmcert.models.calls import KeptWeights
@@ -31,7 +32,12 @@ class Scorer:
 
     def __init__(self, given: Any, task: estimator.Task | None = None, kept: KeptWeights | None = None) -> None:
         self.template = estimator.Template(given, task)
+        with suppress(AttributeError):  # Only scikit-learn's estimators have tags.
+            if task == "classification" and is_regressor(example := self.template.example):
+                raise InputError(f"{type(example).__name__} is a regressor; its task is regression")
         self.template.fresh()  # One that cannot be copied is bad input, and not a failure at a task.
+        # One seed can be lucky on every table, so an estimator that was given none gets a new one for each task.
+        self._seeds = [name for name in self.template.repeatable if name.endswith(("random_state", "seed"))]
         self._kept = kept or kept_weights(self.template.example)
 
     def __call__(self, problem: Problem, *, is_private: bool = False) -> Answer:
@@ -39,7 +45,7 @@ class Scorer:
         score = _classifier_losses if self.template.task == "classification" else _regressor_losses
         try:
             with estimator.seeded(problem.seed), self._kept, warnings.catch_warnings(action="ignore"):
-                model = self.template.fresh()
+                model = self.template.fresh(**dict.fromkeys(self._seeds, problem.seed))
                 model.fit(deepcopy(problem.X), deepcopy(problem.y))
                 losses = score(model, problem)
             return Answer(

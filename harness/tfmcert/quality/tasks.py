@@ -29,7 +29,7 @@ class Problem:
     X_query: Any
     truth: Any
     seed: int
-    """For the global generators while an estimator works on it."""
+    """For the global generators, and an unseeded estimator's own, while it works on this task."""
 
 
 def _linear(stream: Stream, X: Array) -> Array:
@@ -67,7 +67,8 @@ def _generated(family: str, classify: bool, stream: Stream, rows: int) -> tuple[
     if classify:
         shares = np.cumsum(0.3 + stream.uniform(_between(stream, 2, MOST_CLASSES)))
         y = stream.permutation(len(shares))[np.searchsorted(np.quantile(y, shares[:-1] / shares[-1]), y)]
-    return X, y
+    # With the signal always in the first columns, a lucky seed for sampling columns would be a better model.
+    return X[:, stream.permutation(X.shape[1])], y
 
 
 @cache
