@@ -70,7 +70,8 @@ def count_workloads(make: Callable[[], Any], progress: Progress = silent) -> Cou
     """
     estimator = make()
     routes = [{}, *_caches(estimator)]
-    one_member = {name: 1 for name in parameters(estimator) if name.rpartition("__")[2] == "n_estimators"}
+    members = {name: size for name, size in parameters(estimator).items() if name.split("__")[-1] == "n_estimators"}
+    one_member = dict.fromkeys(members, 1)
     # The first fit loads weights and fills what is built lazily, so its count is not kept.
     first = _attempt(_configured(estimator, one_member), Size(), dry=False)
     if not (first.ran_torch or first.error):
@@ -84,8 +85,12 @@ def count_workloads(make: Callable[[], Any], progress: Progress = silent) -> Cou
     attempts: dict[str, _Attempt] = {}
     plan = [(route, SIZES) for route in routes] + [(route | one_member, SERVED) for route in routes[1:] or routes]
     for index, (options, sizes) in enumerate(plan):
-        for size, attempt in zip(sizes, _attempts(_configured(make(), options), sizes, may_be_dry), strict=False):
+        estimator = _configured(make(), options | one_member)
+        _attempt(estimator, Size(), dry=may_be_dry)  # One member is enough to warm it up.
+        with_options(estimator, members | options)
+        for size, attempt in zip(sizes, _attempts(estimator, sizes, may_be_dry), strict=False):
             attempts[", ".join([str(size), *(f"{name}={value!r}" for name, value in options.items())])] = attempt
+        del estimator
         progress((index + 1) / len(plan))
     return _stored(attempts)
 
@@ -136,8 +141,7 @@ def _attempt(estimator: Any, size: Size, **counting: Any) -> _Attempt:
 
 
 def _attempts(estimator: Any, sizes: tuple[Size, ...], dry: bool) -> Iterator[_Attempt]:
-    """One for each size, after one that warms the estimator up. `SERVED` ends at an error, or when too costly."""
-    _attempt(estimator, Size(), dry=dry)
+    """One for each size. `SERVED` ends at an error, or when too costly."""
     predictions = list[Count]()
     for size in sizes:
         if sizes is SERVED and len(predictions) > 1 and not _is_affordable(predictions):
