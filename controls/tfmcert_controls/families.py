@@ -26,14 +26,14 @@ class Randomness(Protocol):
 
 @dataclass(frozen=True)
 class StandardizedTasks:
-    """Each task in the units of its own context, whose labels have mean zero and population deviation one."""
+    """Each task in the units of its own context, whose labels have mean zero and variance one."""
 
     labels: Array
     """Shape (tasks, rows)."""
     targets: Array
     """Shape (tasks, queries)."""
     scales: Array
-    """The deviation that each task was divided by, shape (tasks,)."""
+    """The standard deviation that each task was divided by, shape (tasks,)."""
 
     def losses(self, predictions: Array) -> Array:
         """Each task's mean squared error, scaled back to its raw units as the packages scale their predictions."""

@@ -38,8 +38,8 @@ def _normal(draw: random.Random, *shape: int) -> torch.Tensor:
 
 def _standardizer(control: Control) -> Map:
     """Return a standardization that is the identity on the control's own sphere."""
-    deviation = float(control.labels.double().std(correction=0))
-    return lambda raw: (raw - raw.mean()) / raw.std(correction=0) * deviation
+    spread = float(control.labels.double().std(correction=0))
+    return lambda raw: (raw - raw.mean()) / raw.std(correction=0) * spread
 
 
 def _raw_units(control: Control, factor: float, draw: random.Random) -> Map:
@@ -53,11 +53,11 @@ def _offset_in_a_small_term(control: Control, factor: float, draw: random.Random
 
 
 def _variance_by_squares(control: Control, factor: float, draw: random.Random) -> Map:
-    deviation = float(control.labels.double().std(correction=0))
+    spread = float(control.labels.double().std(correction=0))
 
     def g(y: torch.Tensor) -> torch.Tensor:
         raw = y + factor**0.5
-        return control((raw - raw.mean()) / (raw.square().mean() - raw.mean().square()).sqrt() * deviation)
+        return control((raw - raw.mean()) / (raw.square().mean() - raw.mean().square()).sqrt() * spread)
 
     return g
 

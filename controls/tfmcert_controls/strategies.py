@@ -39,7 +39,7 @@ def labels(
     shapes: Sequence[str] = LABEL_SHAPES,
     dtypes: Sequence[torch.dtype] = FLOAT_WIDTHS,
 ) -> torch.Tensor:
-    """Draw standardized labels, by the population or the sample deviation."""
+    """Draw standardized labels, with ddof = 0 or 1."""
     n = draw(st.integers(min_size, max_size))
     generator = torch.Generator().manual_seed(draw(_seeds))
     values = torch.randn(n, generator=generator, dtype=torch.float64)

@@ -61,3 +61,20 @@ def test_a_classifier_that_refuses_text_gets_numbers(task):
 def test_a_factory_that_fails_is_an_input_error(task, factory):
     with pytest.raises(tfmcert.InputError, match=r"<lambda>\(\) failed"):
         tfmcert.certify_estimator(factory, *task)
+
+
+def test_the_last_fit_serves_again_only_if_it_was_the_plain_one_on_those_labels(task):
+    X, y, X_query = task
+    fit = Refitter(BayesianRidge(), X, X_query)
+    expected = fit.fitted_on(y).predict(X_query)
+
+    def tightly():
+        with fit.tightened():
+            fit.afresh(y)
+
+    for other in (lambda: fit.afresh(y[::-1]), lambda: fit.afresh(y, lambda X, Q: (2 * X, Q)), tightly):
+        before = fit.fits
+        other()
+        for _ in range(2):
+            assert np.array_equal(fit.fitted_on(y).predict(X_query), expected)
+        assert fit.fits == before + 2

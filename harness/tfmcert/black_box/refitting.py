@@ -46,13 +46,19 @@ class Refitter:
         self._numbers_classes = False
         self._report: Callable[[int], None] = lambda fits: None
         self._seen: dict[bytes, Array] = {}
+        self._fitted_on: bytes | None = None
 
     def __call__(self, labels: Labels) -> Array:
         """Shape (queries, outputs). A label vector that was fitted before costs nothing."""
-        key = repr(labels.tolist()).encode() if labels.dtype == object else labels.tobytes()
-        if key not in self._seen:
+        if (key := _key(labels)) not in self._seen:
             self._seen[key] = self.afresh(labels)
         return self._seen[key]
+
+    def fitted_on(self, labels: Labels) -> Any:
+        """The estimator, fitted on these labels and the features as given. The last fit serves if it was that one."""
+        if self._fitted_on != _key(labels):
+            self.afresh(labels)
+        return self.estimator
 
     @property
     def history(self) -> Array:
@@ -67,7 +73,7 @@ class Refitter:
     def afresh(self, labels: Labels, change: Change | None = None) -> Array:
         """Fit and predict, even if these labels were fitted before. `change` alters the features first."""
         self._report(self.fits)
-        self.fits += 1
+        self.fits, self._fitted_on = self.fits + 1, None
         try:
             X, X_query = change(self._X, self._X_query) if change else (self._X, self._X_query)
             with seeded(), self._heeding_warnings():
@@ -79,7 +85,8 @@ class Refitter:
                 self._numbers_classes = True
                 return self.afresh(labels)
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
-        return _finite(predictions)
+        predictions, self._fitted_on = _finite(predictions), None if change else _key(labels)
+        return predictions
 
     @contextmanager
     def _heeding_warnings(self) -> Iterator[None]:
@@ -114,7 +121,7 @@ class Refitter:
             with warnings.catch_warnings(action="ignore"):  # The solver may not get that far, and says so.
                 yield
         finally:
-            self.ran_out = ran_out
+            self.ran_out, self._fitted_on = ran_out, None
             self.estimator.set_params(**loose)
 
     def as_given(self, labels: Labels) -> Labels:
@@ -129,6 +136,10 @@ class Refitter:
         except Exception as error:
             raise AssumptionError(f"the estimator failed ({summary(error)})") from error
         return _finite(predictions)
+
+
+def _key(labels: Labels) -> bytes:
+    return repr(labels.tolist()).encode() if labels.dtype == object else labels.tobytes()
 
 
 def _finite(predictions: Array) -> Array:

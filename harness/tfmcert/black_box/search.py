@@ -269,7 +269,7 @@ class Search:
 
 
 def certify_refitter(fit: Refitter, y: Any, budget: int, seed: int, progress: Progress) -> EstimatorCertification:
-    """Unless the verdict is `undecided`, `fit` is left fitted on `y` and has seen the fingerprint's labels."""
+    """Unless the verdict is `undecided`, `fit` has afterwards seen the fingerprint's labels."""
     if budget < MIN_BUDGET:
         raise InputError(f"the budget must allow at least {MIN_BUDGET} fits")
     labels = _checked(y, fit.is_classifier)

@@ -150,8 +150,8 @@ class Floors:
         self, query: int, seen: Seen, residual: Residual, certificate: float, shown: float, miss: float
     ) -> float:
         """Return the relative change of the evidence at fresh labels, at the step that suits it best."""
-        witness, slope_gap = _witness(seen, residual), self._audit.slope_gaps[query]
-        change_at = partial(_change, self._audited, query, witness, residual, miss, fused=self._fused)
+        pair, slope_gap = _strongest(seen, residual), self._audit.slope_gaps[query]
+        change_at = partial(_change, self._audited, query, pair, residual, miss, fused=self._fused)
         change = change_at(FAR, RELATED)
         if 1 / MARGIN <= change < 2 / MARGIN:
             # This is a near miss. Real evidence changes in proportion to the step, so half the step settles it.
@@ -163,7 +163,7 @@ class Floors:
         if change >= 1 / MARGIN and not_swallowed:
             change = min(change, change_at(NEAR, 1 / MARGIN))
         if is_related and change < 1 / MARGIN:
-            _require_change_of_gradient(self._audit, query, witness, residual)
+            _require_change_of_gradient(self._audit, query, pair, residual)
         return change
 
 
@@ -173,18 +173,18 @@ def rounding_floor(audit: Audit, query: int, hessian_norm: float, noise: float =
     return noise_floor(audit.roundoff, float(noise), hessian_norm, float(slope), audit.spread)
 
 
-def _witness(seen: Seen, residual: Residual) -> Seen:
+def _strongest(seen: Seen, residual: Residual) -> Seen:
     """Keep the direction that carries most of the residual, and a random one, without which a diagonal fits all."""
     left = residual(seen)
     leading = np.linalg.svd(left / norm(left), full_matrices=False)[2][0]
-    pair = np.linalg.qr(np.column_stack([leading, np.random.default_rng(0).standard_normal(len(leading))]))[0]
-    return Seen(seen.space, seen.directions @ pair, seen.products @ pair)
+    kept = np.linalg.qr(np.column_stack([leading, np.random.default_rng(0).standard_normal(len(leading))]))[0]
+    return Seen(seen.space, seen.directions @ kept, seen.products @ kept)
 
 
 def _change(
-    audited: Audited, query: int, witness: Seen, residual: Residual, miss: float, step: float, limit: float, fused: bool
+    audited: Audited, query: int, pair: Seen, residual: Residual, miss: float, step: float, limit: float, fused: bool
 ) -> float:
-    """Return the largest relative change of the witness's residual among moves of `step` along the sphere.
+    """Return the largest relative change of the residual of `pair` among moves of `step` along the sphere.
 
     Each point has its own corrections, so the null part of the Hessian cancels however much it varies. Real
     evidence then changes in proportion to the step, and noise is drawn anew. A change of `limit` ends the search.
@@ -192,13 +192,13 @@ def _change(
     On the sphere a mean or a variance keeps its value, and so its rounding. Each point therefore also misses the
     sphere by up to `miss`, the error in those two that could have made the evidence.
     """
-    audit, generator, reference, worst = audited.audit, np.random.default_rng(0), residual(witness), 0.0
+    audit, generator, reference, worst = audited.audit, np.random.default_rng(0), residual(pair), 0.0
     selected = np.eye(len(audit.sizes))[query]
     for _ in range(REPLAYS):
         labels, (shift, stretch) = _moved(audited, step, generator), generator.uniform(-miss, miss, 2)
         labels = labels + shift * audit.spread + stretch * (labels - labels.mean())
         space = TangentSpace(audit.as_labels(labels))
-        left, _, right = np.linalg.svd(space.project(witness.directions), full_matrices=False)
+        left, _, right = np.linalg.svd(space.project(pair.directions), full_matrices=False)
         directions = left @ right  # the nearest orthonormal ones that are tangent there
         factor = generator.uniform(1, 2)  # it redraws every rounding of the backward passes
         products = audit.products(labels, factor * selected, directions, fused=fused) / factor
@@ -210,7 +210,7 @@ def _change(
     return worst
 
 
-def _require_change_of_gradient(audit: Audit, query: int, witness: Seen, residual: Residual) -> None:
+def _require_change_of_gradient(audit: Audit, query: int, pair: Seen, residual: Residual) -> None:
     """Curvature that lasted over the far step must change the gradient as it says, to within half, over a shorter one.
 
     Evidence also lasts if an offset swallows the whole move. The gradient then stands still, or jumps. The part of its
@@ -218,8 +218,8 @@ def _require_change_of_gradient(audit: Audit, query: int, witness: Seen, residua
     """
     step, selected = min(audit.first_step, FAR / 2), np.eye(len(audit.sizes))[query]
     # A direction may rest on a few labels, and none of them may move further than a replay moved it.
-    mix = audit.mix(selected, witness.directions, 2 * audit.spread / np.abs(witness.directions).max())
-    found, claimed = residual(Seen(audit.space, witness.directions, mix.first_differences(step))), residual(witness)
+    mix = audit.mix(selected, pair.directions, 2 * audit.spread / np.abs(pair.directions).max())
+    found, claimed = residual(Seen(audit.space, pair.directions, mix.first_differences(step))), residual(pair)
     along = np.vdot(found / norm(claimed), claimed / norm(claimed))
     if abs(along - 1) > 1 / 2 and norm(found - along * claimed) < np.sqrt(len(found)) / 4 * norm(claimed):
         raise AssumptionError(DENIAL)

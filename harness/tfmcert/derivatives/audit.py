@@ -30,7 +30,7 @@ KINK = "for a map with kinks or steps, use the black-box method"
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Mismatch:
     """How far each row of a claim lies from the finite differences."""
 
     gaps: Array
@@ -71,7 +71,7 @@ class FiniteDifferences:
             self._estimates[step] = (BEHIND**2 * ahead - behind) / (BEHIND * (1 + BEHIND) * step)
         return self._estimates[step]
 
-    def compare(self, claimed: Array, levels: Array) -> Comparison:
+    def compare(self, claimed: Array, levels: Array) -> Mismatch:
         """Judge each row of `claimed` on its own, where `levels` holds the size of the values behind the row.
 
         A claim is wrong when differences at two steps agree with each other far better than any does with it.
@@ -81,7 +81,7 @@ class FiniteDifferences:
         for step in self.steps():
             gaps = np.fmin(gaps, _row_norms(self.at(step) - claimed))
             if all(gaps <= allowed):
-                return Comparison(gaps, 0.0)
+                return Mismatch(gaps, 0.0)
         errors = [
             _row_norms(self.at(fine) - self.at(coarse)) + self.roundoff * levels / coarse
             for fine, coarse in pairwise(sorted(self.steps()))
@@ -89,7 +89,7 @@ class FiniteDifferences:
         wrong = ~(gaps <= allowed + 4 * np.fmin.reduce(errors))
         scale = np.maximum(_row_norms(claimed), gaps)
         with np.errstate(invalid="ignore"):  # an infinite gap counts as a whole one
-            return Comparison(gaps, float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0)))
+            return Mismatch(gaps, float(np.nan_to_num(gaps[wrong] / scale[wrong], nan=1.0).max(initial=0.0)))
 
 
 def _row_norms(rows: Array) -> Array:
@@ -224,7 +224,7 @@ class Audit:
         return mix
 
     @cached_property
-    def _slopes(self) -> Comparison:
+    def _slopes(self) -> Mismatch:
         further = tangent_probes(self.space, SLOPE_PROBES - self.directions.shape[1], self._generator)
         moves = np.vstack([self._stride * self.directions.T, self.spread * further.T])
         differences = FiniteDifferences(self.predict, self.labels, self.predictions, moves, self.roundoff)

@@ -28,7 +28,7 @@ TILES = 64
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     footprint: Footprint
     queries: int
     differentiates: bool
@@ -39,7 +39,7 @@ class Estimate:
 class _Scope:
     requested: int | None
     defaults: dict[torch.device, int] = field(default_factory=dict)
-    last: tuple[LabelFunction, int, Estimate] | None = None
+    last: tuple[LabelFunction, int, MemoryEstimate] | None = None
     """The map that was estimated last, with the size of its labels."""
 
 
@@ -162,7 +162,7 @@ def _too_large(y: Tensor, order: Order, needed: int, alternative: str) -> Unavai
     return refusal(work, needed + _geometry_bytes(y), budget(None, y.device), alternative)
 
 
-def estimate(g: LabelFunction, y: Tensor) -> Estimate:
+def estimate(g: LabelFunction, y: Tensor) -> MemoryEstimate:
     """From one forward pass that keeps no activations."""
     scope = _SCOPE.get() or _Scope(None)
     if scope.last is None or scope.last[0] is not g or scope.last[1] != y.nbytes:
@@ -170,13 +170,13 @@ def estimate(g: LabelFunction, y: Tensor) -> Estimate:
     return scope.last[2]
 
 
-def _measure(g: LabelFunction, y: Tensor, tile_bytes: int) -> Estimate:
+def _measure(g: LabelFunction, y: Tensor, tile_bytes: int) -> MemoryEstimate:
     with strict_arithmetic():
         meter = _ScoreMeter(tile_bytes)
         try:
             with dropping_saved(meter.note_saved), meter:
                 queries = len(evaluate(g, y.detach().clone().requires_grad_()))
-            return Estimate(meter.footprint, queries, differentiates=False)
+            return MemoryEstimate(meter.footprint, queries, differentiates=False)
         except RuntimeError as error:
             if is_exhausted(error):
                 raise
@@ -184,7 +184,7 @@ def _measure(g: LabelFunction, y: Tensor, tile_bytes: int) -> Estimate:
         with _ScoreMeter(tile_bytes) as meter:
             queries = len(evaluate(g, y.detach().clone().requires_grad_()))
         meter.footprint.saved = 2 * meter.footprint.made
-        return Estimate(meter.footprint, queries, differentiates=True)
+        return MemoryEstimate(meter.footprint, queries, differentiates=True)
 
 
 class _ScoreMeter(EagerAttention):

@@ -29,7 +29,7 @@ TAIL = 5e-4
 BASIS_ALLOWANCE = 0.005
 """The fraction of the risk conceded to maps outside the basis. `studies.gain basis` measures what they can gain."""
 SEED = 2**40
-"""The second word of the reference's streams. The tasks that a model is tried on come from others."""
+"""Part of the key of the reference's random streams. The tasks that a model is tried on come from others."""
 
 
 @dataclass(frozen=True)

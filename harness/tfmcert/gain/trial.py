@@ -118,7 +118,7 @@ def try_predictor(
 
 
 def draw_trial(family: Family, seed: int, tasks: int = TASKS) -> StandardizedTasks:
-    # The last word keeps these tasks apart from the reference's and from the features, whatever the seed.
+    # The key's last number keeps these tasks apart from the reference's and from the features, whatever the seed.
     return family.draw(tasks, Stream(int(seed), 0, 0, 1))
 
 

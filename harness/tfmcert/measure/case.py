@@ -168,7 +168,6 @@ class Case:
             return None
         if self.setting.method in DERIVATIVES:
             return self.mapped.held_out() if self.mapped.held_out else None
-        if not self.refitter.fits:  # The black-box tests leave it fitted on the observed labels.
-            self.refitter.afresh(self.rows.labels)
+        self.refitter.fitted_on(self.rows.labels)
         predictions = self.refitter.predict(self.features[1])
         return predictions if self.subject.task == "classification" else predictions[:, 0]

@@ -109,7 +109,6 @@ def _of_fingerprint(tables: dict[str, Array], changes: dict[str, Array]) -> Move
 
 
 def _of_held_out_rows(twin: Case, result: Result) -> Moves:
-    """The fingerprint leaves the twin's estimator fitted on the observed labels."""
     again = Result().adding(ACCURACY.run(twin), ACCURACY)
     moves: Moves = {}
     if "quantiles" in result.readings and DISTRIBUTION.compare:

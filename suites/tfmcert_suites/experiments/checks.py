@@ -77,7 +77,7 @@ def default_predictions(found: Findings) -> Iterator[Compared]:
 
 def attention_patch(found: Findings) -> Iterator[Compared]:
     yield settings(
-        "Shifts of the predictions, in their own deviations",
+        "Shifts of the predictions, in their own standard deviations",
         found,
         {
             "same labels": "patch_replay_shift",

@@ -25,7 +25,7 @@ def span(values: pd.Series) -> str:
 
 
 def spread(values: pd.Series) -> str:
-    """The mean, and the sample deviation if there is one."""
+    """The mean, and the sample standard deviation if there is one."""
     return number(values.mean()) + (f" ± {values.std():.2g}" if len(values) > 1 else "")
 
 

@@ -23,7 +23,7 @@ DRAWS: Option[int] = Option(
 def _in_raw_units(g: LabelMap) -> surrogates.Predict:
     """What the package does with any labels: standardize them, call the network, and scale back."""
     labels = g.labels
-    spread = float(labels.double().std(correction=0))  # It is under one where a package takes the sample deviation.
+    spread = float(labels.double().std(correction=0))  # It is under one where a package divides by n - 1.
 
     def predict(raw: Array) -> Array:
         standardized = torch.as_tensor(standardize(raw) * spread).to(labels)

@@ -22,7 +22,7 @@ PERMUTATIONS = 6
 
 @dataclass(frozen=True)
 class Patching:
-    """A shift is the root mean square move of the predictions, in deviations of the native ones over the queries."""
+    """A shift is the predictions' root mean square move, in standard deviations of the native ones over the queries."""
 
     replay_shift: float
     """With the scores of the same labels. Anything above rounding means that the replay is wrong."""

@@ -27,7 +27,7 @@ class LabelSource:
 
     signal: Array
     noise: float | None = None
-    """The deviation of Gaussian noise, where the generator is known. Otherwise residuals are resampled."""
+    """The standard deviation of Gaussian noise, where the generator is known. Otherwise residuals are resampled."""
 
 
 def fitted_task(X: Array, y: Array, X_more: Array, y_more: Array) -> LabelSource:

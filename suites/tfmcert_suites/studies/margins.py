@@ -1,7 +1,7 @@
 """`python -m tfmcert_suites.studies.margins` prints the thresholds of the pretrained suite, from the paper's tables.
 
 A fraction p is taken as the angle arcsin(sqrt(p)), whose spread depends little on p. Our mean over three contexts
-and the paper's then differ with variance 2 s^2 / 3, where s is the deviation between contexts. On synthetic_mi they
+and the paper's then differ with variance 2 s^2 / 3, with s the contexts' standard deviation. On synthetic_mi they
 are also of different random functions. Each threshold lies so far under the paper's mean that, by Student's t and
 the union bound, a model like the paper's misses any of the 60 in under 2% of runs.
 """
@@ -14,7 +14,7 @@ from tfmcert_suites.experiments.tables import published
 
 FALSE_FAILURES, CONTEXTS = 0.02, 3
 RANGE_OF_THREE, RANGE_OF_SIX = 1.693, 2.534
-"""The expected range of that many normal draws, in deviations."""
+"""The expected range of that many normal draws, in standard deviations."""
 OVER_FUNCTIONS = (0.31, 0.48)
 """One miniature's lowest and highest X_sep share over six random functions of the synthetic task."""
 

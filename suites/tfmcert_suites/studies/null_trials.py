@@ -23,7 +23,7 @@ from tfmcert_suites.studies.markdown import print_header, print_row
 
 FAMILIES = (*NULL_FAMILIES, "classifier")
 OFFSETS = (0.0, 0.0, 3.0, 1e2, 1e4, 1e9)
-"""Of the labels, in their own deviations."""
+"""The labels' means, in standard deviations."""
 BUDGET, ROWS = 40, 40
 PRECISIONS = ("float64", "float32", "float16", "bfloat16")
 STRENGTHS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0)

@@ -102,7 +102,7 @@ class Recomputation:
         """The block's differentiable inputs, as the leaves of a new graph, and its outputs."""
         inputs = {name: self._values[name].detach().requires_grad_(tracked) for name, tracked in block.inputs.items()}
         values = {
-            variable: value.clone() if variable.memory.last_write >= block.span.start else value
+            variable: value.clone() if variable.buffer.last_write >= block.span.start else value
             for (variable, _), value in inputs.items()
         }
         with self._layers():

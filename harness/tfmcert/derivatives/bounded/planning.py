@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten
 
-from tfmcert.derivatives.bounded.recording import Instruction, Memory, Program, Variable, leading_to
+from tfmcert.derivatives.bounded.recording import Buffer, Instruction, Program, Variable, leading_to
 from tfmcert.derivatives.footprint import Footprint, Order
 
 Rows = tuple[int, ...]
@@ -80,12 +80,12 @@ def _crossing_bytes(program: Program) -> NDArray[np.float64]:
     crossing, views = np.zeros(count), defaultdict(list)
     for variable in program.variables:
         crossing[variable.made + 1 : variable.last_read + 1] += variable.size
-        views[variable.memory].append(variable)
-    for memory, variables in views.items():
-        if memory.last_write >= 0 and len(variables) > 1:
+        views[variable.buffer].append(variable)
+    for buffer, variables in views.items():
+        if buffer.last_write >= 0 and len(variables) > 1:
             alive = np.zeros(count)
             for variable in variables:
-                alive[variable.made + 1 : min(variable.last_read, memory.last_write) + 1] += 1
+                alive[variable.made + 1 : min(variable.last_read, buffer.last_write) + 1] += 1
             crossing[alive > 1] = np.inf
     return crossing
 
@@ -117,7 +117,7 @@ def _blocks(program: Program, cuts: list[int]) -> tuple[list[Block], Crossing]:
                 if variable.made < start:
                     inputs.setdefault((variable, source[variable]), is_tracked)
         overwritten = {instruction.overwrites for instruction in instructions}
-        changed = [variable for variable, _ in inputs if variable.memory in overwritten]
+        changed = [variable for variable, _ in inputs if variable.buffer in overwritten]
         changed += [variable for instruction in instructions for variable in instruction.results.values()]
         outputs = [(variable, index) for variable in changed if variable.last_read >= stop]
         source.update(outputs)
@@ -164,14 +164,14 @@ def _tiled(layer: list[Instruction], rows: Rows, tile_bytes: int) -> list[Instru
     outputs = [variable for variable in made if variable.last_read > made[-1].made]
     axis, widest = int(np.argmax(rows)), max(variable.size for variable in made)
     # Joined tiles are contiguous and have a storage of their own, so what they stand for must have been so too.
-    can_join = all(each.is_contiguous and sum(other.memory is each.memory for other in made) == 1 for each in outputs)
+    can_join = all(each.is_contiguous and sum(other.buffer is each.buffer for other in made) == 1 for each in outputs)
     if widest <= max(tile_bytes, *(variable.size for variable in outputs)) or not can_join:
         return layer
     step = max(1, rows[axis] * tile_bytes // widest)
     lengths = [min(step, rows[axis] - start) for start in range(0, rows[axis], step)]
     inputs = dict.fromkeys(variable for each in layer for variable in each.reads if variable not in made)
     tiles = {
-        whole: [Variable(whole.size * length // rows[axis], Memory()) for length in lengths]
+        whole: [Variable(whole.size * length // rows[axis], Buffer()) for length in lengths]
         for whole in (*inputs, *made)
     }
     # The tiles are copies, since no cut may part views of an input that is later written in place.

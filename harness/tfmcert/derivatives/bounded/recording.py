@@ -21,8 +21,8 @@ class NotReplayableError(Exception):
 
 
 @dataclass(eq=False)
-class Memory:
-    """A storage, which views share."""
+class Buffer:
+    """It stands for a tensor's storage, which views share."""
 
     last_write: int = -1
     """The last instruction that changes it in place."""
@@ -33,7 +33,7 @@ class Variable:
     """A tensor that was computed from the labels."""
 
     size: int
-    memory: Memory
+    buffer: Buffer
     shape: tuple[int, ...] = ()
     is_contiguous: bool = True
     is_tracked: bool = True
@@ -55,7 +55,7 @@ class Instruction:
     autocast: tuple[str, torch.dtype] | None
     results: dict[int, Variable] = field(default_factory=dict)
     """By position in the flattened result."""
-    overwrites: Memory | None = None
+    overwrites: Buffer | None = None
     footprint: Footprint = field(default_factory=Footprint)
 
     def run(self, values: dict[Variable, Tensor]) -> None:
@@ -134,7 +134,7 @@ class _Recorder(EagerAttention):
         self._footprint = Footprint()
         self._variables = WeakIdKeyDictionary()  # by tensor
         # These are all by storage.
-        self._memories = WeakIdKeyDictionary()
+        self._buffers = WeakIdKeyDictionary()
         self._wholes = WeakIdKeyDictionary()
         self._readers = WeakIdKeyDictionary()
         self._computed = WeakIdKeyDictionary()
@@ -163,13 +163,13 @@ class _Recorder(EagerAttention):
                 continue
             storage = output.untyped_storage()
             is_fresh = not any(storage is other for other in given)
-            if instruction and (is_fresh or storage in self._memories):
+            if instruction and (is_fresh or storage in self._buffers):
                 instruction.results[position] = self._declare(output)
                 instruction.footprint.add_result(output)
             elif is_fresh:
                 self._computed[storage] = True
         if instruction and (instruction.results or target is not None):
-            instruction.overwrites = None if target is None else self._memories[target.untyped_storage()]
+            instruction.overwrites = None if target is None else self._buffers[target.untyped_storage()]
             instruction.footprint.scores = score_bytes(*args[:2]) if func is native_attention else 0
             self.instructions.append(instruction)
         return result
@@ -182,7 +182,7 @@ class _Recorder(EagerAttention):
         if tensor not in self._variables and storage in self._wholes:
             layout = tensor.shape, tensor.stride(), tensor.storage_offset()
             self._insert(tensor, torch.as_strided, self._wholes[storage], *layout)
-        if tensor not in self._variables and (storage in self._memories or self.lineage.follows(node)):
+        if tensor not in self._variables and (storage in self._buffers or self.lineage.follows(node)):
             raise NotReplayableError("part of it runs outside torch's Python functions, as TorchScript does")
         return self._variables.get(tensor)
 
@@ -220,8 +220,8 @@ class _Recorder(EagerAttention):
         return Instruction(func, leaves, structure, reads, torch.is_grad_enabled(), autocast)
 
     def _declare(self, tensor: Tensor) -> Variable:
-        memory = self._memories.setdefault(tensor.untyped_storage(), Memory())
-        variable = Variable(tensor.nbytes, memory, tensor.shape, tensor.is_contiguous(), tensor.requires_grad)
+        buffer = self._buffers.setdefault(tensor.untyped_storage(), Buffer())
+        variable = Variable(tensor.nbytes, buffer, tensor.shape, tensor.is_contiguous(), tensor.requires_grad)
         self._variables[tensor] = variable
         return variable
 

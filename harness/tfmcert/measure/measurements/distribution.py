@@ -28,7 +28,7 @@ from tfmcert.provenance.machine import watching_precision
 from tfmcert.quality.scoring import crps
 
 KEPT_LEVELS = (0.01, 0.05, 0.25, 0.75, 0.95, 0.99)
-NATS_PER_DEVIATION = 10
+NATS_PER_SHIFT = 10
 """A shift of d moves the log density of N(0, s²) by about d / s. This allows s = 0.1 of the labels' own."""
 UNIT = "standard deviations"
 
@@ -43,10 +43,9 @@ def _run(case: Case) -> Values:
     (X, X_held_out), y, model = case.features, case.context.y, case.subject.model
     # Like the accuracy, it is that of what the method looks at: the one member, or else the default ensemble.
     member = partial(model.estimator, default=False) if model and case.setting.method in DERIVATIVES else None
-    fit = Refitter(member or case.subject.estimator, X, X[:1])
-    fit.afresh(y)
+    estimator = (Refitter(member, X, X[:1]) if member else case.refitter).fitted_on(y)
     with watching_precision() as precision:
-        found = _standardized(fit.estimator, case)
+        found = _standardized(estimator, case)
     if found is None:
         warnings.warn(
             f"{case.setting.model} offers no predictive distribution to measure", TfmcertWarning, stacklevel=2
@@ -108,7 +107,7 @@ def _compare(old: Result, new: Result, setting: Choices) -> Iterator[Check]:
     if before["precision"] != after["precision"]:
         quantiles = replace(quantiles, notes=(f"the precision changed: {before['precision']} -> {after['precision']}",))
     yield with_evidence(quantiles, np.ravel([before["values"], after["values"]]))
-    limit = NATS_PER_DEVIATION * drift.predictions
+    limit = NATS_PER_SHIFT * drift.predictions
     moved = abs(change("log_score"))
     yield with_evidence(
         bound("distribution.log_score", "the drift in log score", moved, "at most", limit, " nats"), [moved]

@@ -162,14 +162,13 @@ def _read(case: Case) -> Values:
     if isinstance(case.rows, GivenRows) or case.index or (case.setting.method in DERIVATIVES and not model):
         return {}
     X, X_query = case.features[0], case.features[1][: case.setting.queries]
-    is_member = model and case.setting.method in DERIVATIVES
-    fit = Refitter(lambda: model._member, X, X_query) if model and is_member else case.refitter
+    fit = Refitter(lambda: model._member, X, X_query) if model and case.setting.method in DERIVATIVES else case.refitter
     # These readings only explain a failure, so a model that cannot give them loses nothing else.
     with suppress(AssumptionError), package_call():
         if not (model or only_network(fit.estimator)):
             return {}
-        fit.afresh(case.context.labels)
-        if (network := model.network(fit.estimator) if model else only_network(fit.estimator)) is None:
+        estimator = fit.fitted_on(case.context.labels)
+        if (network := model.network(estimator) if model else only_network(estimator)) is None:
             return {}
         with tracing(network) as trace:
             predictions = fit.predict(X_query)
