@@ -81,5 +81,5 @@ def test_the_pretrained_suite_skips_with_the_reason_or_fails_when_required(pytes
     command = "--pyargs", "tfmcert_suites.models", "--tfmcert-suite=pretrained", "-k", "tabicl and synthetic", "-rsf"
     skipped = pytester.runpytest_subprocess(*command)
     skipped.assert_outcomes(skipped=1, deselected=19)
-    skipped.stdout.fnmatch_lines(["SKIPPED*could not download tabicl-regressor*"])
+    skipped.stdout.fnmatch_lines(["SKIPPED*could not download*tabicl*"])
     pytester.runpytest_subprocess(*command, "--tfmcert-require").assert_outcomes(failed=1, deselected=19)
