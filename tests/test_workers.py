@@ -87,3 +87,13 @@ def test_a_worker_ends_when_its_parent_is_killed():
         time.sleep(0.1)
         parent.kill()
     assert has_ended(worker)
+
+
+def test_a_worker_can_start_one_of_its_own():
+    inner = Worker({"parent": os.getppid})
+    outer = Worker({"both": lambda: (os.getpid(), inner.call(act, "parent", timeout=20))})
+    try:
+        own, parent_of_inner = outer.call(act, "both", timeout=30)
+    finally:
+        outer.stop()
+    assert own == parent_of_inner

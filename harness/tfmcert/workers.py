@@ -97,7 +97,8 @@ class Worker:
 
 
 def _prepare(state: Any, threads: int, folder: str, parent: int) -> None:
-    global _state
+    global _state, _STARTING
+    _STARTING = threading.Lock()  # It was forked while the lock was held, and may start workers of its own.
     _state, tempfile.tempdir = state, folder
     faulthandler.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
