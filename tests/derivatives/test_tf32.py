@@ -68,3 +68,11 @@ def test_what_was_inherited_still_follows_its_backend():
         pass
     backends.fp32_precision = "none"
     assert backends.cuda.matmul.fp32_precision == backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_once_cuda_has_started_cudnn_gives_up_tf32_too(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with strict_arithmetic():
+        assert not backends.cudnn.allow_tf32
+        assert backends.cudnn.conv.fp32_precision in ("none", "ieee")
+    assert backends.cudnn.allow_tf32

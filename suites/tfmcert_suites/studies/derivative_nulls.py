@@ -3,6 +3,7 @@
 import random
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
@@ -20,7 +21,7 @@ ROUTES: dict[str, dict[str, Any]] = {
     "sketch": {"method": "sketch", "products": 8},
     "sketch to a verdict": {"method": "sketch", "products": 12, "stop_above": 0, "scaling": "standard"},
 }
-WIDTHS = (torch.float32, torch.float64)
+WIDTHS, ROWS = (torch.float32, torch.float64), (6, 12, 24, 48)
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ def _labels(rows: int, seed: int, dtype: torch.dtype, shape: str = "gaussian") -
     return standardized(shapes[shape]).to(dtype)
 
 
-def trial(seed: int) -> Trial:
+def trial(seed: int, rows: Sequence[int] = ROWS) -> Trial:
     draw, hazard = random.Random(seed), list(HAZARDS)[seed % len(HAZARDS)]
     shape = draw.choice(["gaussian", "gaussian", "heavy-tailed", "tied"])
-    y = _labels(draw.choice([6, 12, 24, 48]), seed, draw.choice(WIDTHS), shape)
+    y = _labels(draw.choice(rows), seed, draw.choice(WIDTHS), shape)
     build, severity, strength = draw.choice([affine, separable]), draw.random(), draw.choice([0, 0, 0.1, 10])
     controls = [replace(build(y, seed + query), scale=10.0 ** draw.randint(-3, 3)) for query in range(2)]
     maps = [
@@ -78,9 +79,10 @@ def faintest(seed: int, dtype: torch.dtype, route: dict[str, Any]) -> float:
     return found
 
 
-def main(trials: int = 5000, first: int = 10_000, faint_trials: int = 5, hardest: bool = False) -> None:
+def main(trials: int = 5000, first: int = 10_000, faint_trials: int = 5, hardest: bool = False, rows: int = 0) -> None:
     warnings.simplefilter("ignore", tfmcert.TfmcertWarning)  # an engine that falls back is no verdict
-    results = [(swallowed if hardest else trial)(seed) for seed in range(first, first + trials)]
+    seeds = range(first, first + trials)
+    results = [swallowed(seed) if hardest else trial(seed, [rows] if rows else ROWS) for seed in seeds]
     print_header("hazard", "trials", "false verdicts", "none-found", "nonlinear, rightly", "undecided")
     for hazard in (*dict.fromkeys(result.hazard for result in results), "all"):
         group = [result for result in results if hazard in (result.hazard, "all")]

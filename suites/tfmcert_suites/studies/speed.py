@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
+from math import nan
 from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
@@ -26,6 +27,7 @@ from tfmcert.data.contexts import draw_context
 from tfmcert.data.sources import load_table
 from tfmcert.derivatives.attention import EagerAttention
 from tfmcert.derivatives.evaluation import LabelFunction
+from tfmcert.errors import UnavailableError
 from tfmcert.models.model import Model
 from tfmcert_suites.studies.markdown import print_header, print_row
 
@@ -141,6 +143,14 @@ def verdict(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str
     return shares(g, y, trial, stop_above=0)
 
 
+def recomputing(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
+    """A verdict within a budget that the whole graph does not fit."""
+    try:
+        return verdict(g, y, trial)
+    except UnavailableError as error:
+        return nan, str(error)
+
+
 def planned(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, str]:
     from tfmcert.derivatives import memory
 
@@ -167,7 +177,7 @@ def torch_func(g: LabelFunction, y: torch.Tensor, trial: Trial) -> tuple[float, 
 
 METHODS: list[tuple[Method, int | None]] = [
     (verdict, None),
-    (verdict, GIB // 2),
+    (recomputing, GIB // 2),
     (shares, None),
     (exact, None),
     (torch_func, None),
