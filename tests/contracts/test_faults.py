@@ -1,11 +1,9 @@
 """Small estimators with one fault each, and the contract that must catch it."""
 
 import inspect
-import itertools
 import logging
 import os
 import warnings
-from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -16,17 +14,12 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 from tfmcert.contracts.ambient import isolated, settings
-from tfmcert.contracts.contract import Variant
-from tfmcert.contracts.known import matches
+from tfmcert.contracts.case import Variant
+from tfmcert.contracts.judge import Judge
 from tfmcert.contracts.profile import PROMISES
-from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.refusals import INPUTS
-from tfmcert.contracts.script import script
-from tfmcert.models.profiles.checking import check_contracts, suite_for
-
-
-def quantiles(model, Q, levels):
-    return quantiles_by_keyword(model, Q, levels, "quantiles")
+from tfmcert.contracts.recording import program
+from tfmcert.models.profiles.checking import check_contracts, specimen_for, suite_for
 
 
 class Sound:
@@ -36,10 +29,9 @@ class Sound:
         promises=[promise for promise in PROMISES if promise != "scikit-learn"],
         accepts=INPUTS.keys() - {"invalid", "repeated"},
         routes={"cache": {"cache": True}},
-        options={"ensemble": {"width": 1.2}},
+        options={"ensemble": Variant({"width": 1.2}, learns=True)},
         presets={"narrow": {"width": 0.8}},
         plainest=Variant(),
-        quantiles=quantiles,
         many_queries=600,
     )
 
@@ -58,6 +50,8 @@ class Sound:
     def column(self, cells):
         if cells.dtype.kind == "M":
             return [np.nan if pd.isna(day) else day.toordinal() for day in cells]
+        if cells.dtype.kind == "m":
+            return [span.days for span in cells]
         return [np.nan if pd.isna(v) else sum(v.encode()) if isinstance(v, str) else float(v) for v in cells]
 
     def standardize(self, X):
@@ -90,8 +84,6 @@ class Sound:
 
 
 class SoundClassifier(Sound):
-    tfmcert_profile = Sound.tfmcert_profile | {"quantiles": None}
-
     def targets(self, y):
         self.classes_, codes = np.unique(np.ravel(y), return_inverse=True)
         return np.eye(len(self.classes_))[codes]
@@ -107,7 +99,6 @@ class SoundClassifier(Sound):
 
 
 FAULTS = {}
-CALLS = itertools.count()
 SHARED = {}
 
 
@@ -365,29 +356,29 @@ def predict__squeezes_its_classes(self, sound, Q):
     return sound(self, Q).squeeze()
 
 
-@fault("memory/refit-after/other-names/named-classes", SoundClassifier)
+@fault("memory/refit/named-classes/every-output", SoundClassifier)
 def predict__keeps_the_first_names(self, sound, Q):
     return vars(self).setdefault("first_", self.classes_)[self.predict_proba(Q).argmax(axis=1)]
 
 
-@fault("memory/refit-after/other-values")
+@fault("memory/refit/every-output")
 def predict__keeps_the_first_deviation(self, sound, Q, **options):
     found = sound(self, Q, **options)
     return (found[0], vars(self).setdefault("first_", found[1])) if "return_std" in options else found
 
 
-@fault("equivariance/label-scale/deviation")
+@fault("equivariance/label-scale/moderate/every-output")
 def predict__leaves_the_deviation_standardized(self, sound, Q, **options):
     return (self.point(Q), np.ones(len(Q))) if "return_std" in options else sound(self, Q, **options)
 
 
-@fault("memory/earlier-queries/mixed")
+@fault("memory/earlier-calls/mixed")
 def column__numbers_words_as_they_come(self, sound, cells):
     seen = vars(self).setdefault("words_", {})
     return sound(self, pd.Series([seen.setdefault(v, len(seen)) if isinstance(v, str) else v for v in cells]))
 
 
-@fault("memory/other-table")
+@fault("memory/other-estimator")
 def standardize__shares_its_scale(self, sound, X):
     if not hasattr(self, "Z_"):
         SHARED["scale"] = self.scale_
@@ -430,6 +421,31 @@ def column__counts_dates_in_their_own_unit(self, sound, cells):
     return cells.array.asi8 if cells.dtype.kind == "M" else sound(self, cells)
 
 
+@fault("outputs/learns/dates")
+def column__drops_dates(self, sound, cells):
+    return np.zeros(len(cells)) if cells.dtype.kind == "M" else sound(self, cells)
+
+
+@fault("outputs/learns/strings", SoundClassifier)
+def column__keeps_only_a_strings_type(self, sound, cells):
+    return sound(self, pd.Series(["text" if isinstance(cell, str) else cell for cell in cells]))
+
+
+@fault("outputs/learns/last-columns")
+def numbers__keeps_the_first_eight_columns(self, sound, X):
+    return sound(self, X)[:, :8]
+
+
+@fault("outputs/learns/plain")
+def point__predicts_the_mean(self, sound, Q):
+    return np.full(len(Q), self.y_.mean())
+
+
+@fault("equivariance/feature-scale/moderate")
+def standardize__takes_one_scale_for_all_columns(self, sound, X):
+    return sound(self, X) * self.scale_ / self.scale_.mean()
+
+
 def run(source):
     assert "tfmcert" not in source.replace(__name__, "")
     with isolated():  # A script is meant for a process of its own, and sets what it likes.
@@ -437,13 +453,19 @@ def run(source):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_breaks_its_contract_and_the_script_shows_it(name):
+def test_a_fault_breaks_its_contract_and_its_script_fails_until_the_repair(name, monkeypatch):
     contract, faulty = FAULTS[name]
     SHARED.clear()
-    (outcome,) = (each for each in check_contracts(faulty(), only=contract).contracts if each.name == contract)
-    assert outcome.status == "broken"
-    with pytest.raises((AssertionError, IndexError, TypeError, ValueError)):
+    outcome = {each.name: each for each in check_contracts(faulty(), only=contract).contracts}[contract]
+    assert (outcome.status, bool(outcome.script)) == ("broken", True), outcome
+    SHARED.clear()
+    with pytest.raises(
+        Exception, check=lambda e: type(e).__name__ == (outcome.kind if outcome.crashed else "AssertionError")
+    ):
         run(outcome.script)
+    SHARED.clear()
+    monkeypatch.setitem(globals(), name, faulty.__base__)
+    run(outcome.script)
 
 
 SETTERS = {
@@ -454,7 +476,9 @@ SETTERS = {
     "A_NEW_VARIABLE": lambda: os.environ.update(A_NEW_VARIABLE="1"),
     "AN_OLD_VARIABLE": lambda: os.environ.pop("AN_OLD_VARIABLE", None),
     "root logger": lambda: logging.getLogger().setLevel(5),
-    "is_grad_enabled": lambda: torch.set_grad_enabled(False),
+    "set_grad_enabled": lambda: torch.set_grad_enabled(False),
+    "working folder": lambda: os.chdir(os.pardir),
+    "cuda.matmul.fp32_precision": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
 }
 
 
@@ -469,46 +493,71 @@ class Meddling(Sound):
 
 
 @pytest.mark.parametrize("setting", SETTERS)
-def test_a_changed_setting_is_named_by_the_check_and_by_its_script_and_put_back(setting, monkeypatch):
-    def state():
-        return {name: value for name, (value, _) in settings().items()}
-
+def test_a_changed_setting_breaks_one_contract_which_names_it_as_its_script_does(setting, monkeypatch):
     monkeypatch.setenv("AN_OLD_VARIABLE", "1")
-    before = state()
-    (outcome,) = check_contracts(Meddling(setting), only="memory/leaves-settings").broken
+    before = settings()
+    report = check_contracts(Meddling(setting), only=["memory/leaves-settings", "queries/alone/plain"])
+    (outcome,) = report.broken
+    assert (outcome.name, report.counts) == ("memory/leaves-settings", "1 hold, 1 broken")
     assert setting in outcome.detail
     with pytest.raises(AssertionError, match=setting):
         run(outcome.script)
-    assert state() == before
+    assert settings() == before
+
+
+NOT_HELD = {
+    "tables/infinite": "refused",
+    "tables/missing-label": "refused",
+    "tables/repeated-labels": "refused",
+    "queries/beside/infinite": "holds",
+    "memory/leaves-parameters": "skipped",
+    "memory/switched-off/cache": "skipped",
+    "network/finite": "skipped",
+    "network/labels/plain": "skipped",
+}
 
 
 @pytest.mark.parametrize("sound", [Sound, SoundClassifier])
-def test_a_sound_estimator_keeps_every_contract_and_passes_its_script(sound):
-    suite = suite_for(sound())
-    report = suite.report(suite.selected())
+def test_a_sound_estimator_keeps_every_contract_and_covers_the_pairs(sound):
+    report = check_contracts(sound())
     assert report.passed, report
-    assert Counter(each.status for each in report.contracts)["holds"] >= len(report.contracts) - 9
-    by_relation = {contract.relation: contract for contract in suite.selected() if "float64" not in contract.name}
-    for contract in by_relation.values():
-        if (outcome := suite.outcome(contract)).status == "holds" and "torch" not in contract.relation.__name__:
-            run(script(suite.judge, contract, outcome))
+    found = {each.name: each.status for each in report.contracts if "scikit-learn" not in each.name}
+    assert {name: status for name, status in found.items() if status != "holds"}.items() <= NOT_HELD.items()
+    assert report.pairs[0] > 0.95 * report.pairs[1] > 2000
 
 
 @pytest.mark.parametrize("sound", [Sound, SoundClassifier])
-def test_every_contract_can_fail(sound):
-    """Those that compare two answers fail on answers that drift, and the others on answers that are not numbers."""
+def test_the_recording_of_every_case_that_holds_runs_and_passes(sound, tmp_path):
+    suite = suite_for(specimen_for(sound()))
+    judge = Judge(suite.specimen, suite.space)
+    vars(judge)["_fence"] = None  # Its audit hook would stay with this process.
+    for number, (name, case) in enumerate(suite.first.items()):
+        if name not in NOT_HELD and "scikit-learn" not in name and suite.space.cost(case) < 10:
+            (journal := tmp_path / str(number)).touch()
+            judge.record(case, journal)
+            source = program(journal, name)
+            assert "assert" in source, name
+            run(source)
 
-    class Drifting(sound):
+
+@pytest.mark.parametrize("sound", [Sound, SoundClassifier])
+def test_every_relation_and_form_can_fail_at_its_real_tolerance(sound):
+    """The estimator is right on the plain way to the answers, and a little wrong on every other."""
+
+    class Wayward(sound):
         def point(self, Q):
-            return super().point(Q) * (1 + next(CALLS) % 97)
+            frame = inspect.currentframe()
+            while frame and frame.f_code.co_name != "_vary":
+                frame = frame.f_back
+            return super().point(Q) + 0.3 * bool(frame) * self.y_.std()
 
-    class NotFinite(sound):
-        def point(self, Q):
-            return super().point(Q) * np.nan
-
-    suite = suite_for(Drifting())
-    judged = [suite.judge(contract, roundings=0) for contract in suite.selected()]
-    unbroken = [each.name for each in judged if each.status != "broken"]
-    report = check_contracts(NotFinite(), only=unbroken)
-    left = [each.name for each in report.contracts if each.status == "holds" and each.name in unbroken]
-    assert [name for name in left if not matches(name, [contract for contract, _ in FAULTS.values()])] == []
+    suite = suite_for(specimen_for(Wayward()))
+    compared = {
+        name: case
+        for name, case in suite.first.items()
+        if (lead := suite.space.lead(case)) and lead.stage not in ("trait", "option", "own")
+    }
+    suite.bench.run(compared.values())
+    suite.close()
+    assert len(compared) > 80
+    assert [name for name, case in compared.items() if suite.bench.judged[case].status != "broken"] == []

@@ -136,7 +136,7 @@ def forked(monkeypatch):
     """Measures sides in forks of this process, which saves importing torch for each. Lists the jobs that it ran."""
     jobs = []
     # Each fork would otherwise spend most of its time on these imports, and on listing torch's dependencies.
-    for module in "tfmcert.contracts.search", "tfmcert.models.profiles.checking", "torch._dynamo":
+    for module in "tfmcert.models.profiles.checking", "torch._dynamo":
         import_module(module)
     catalogue()
     monkeypatch.setattr(code._Walk, "require", lambda *_: None)

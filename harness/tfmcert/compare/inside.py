@@ -17,7 +17,7 @@ from tfmcert.grid.names import model_name, table_fields
 from tfmcert.grid.reading import read_keys, settings_from
 from tfmcert.grid.recipe import recipe_grid
 from tfmcert.measure.declarations import Task
-from tfmcert.measure.measurements.contracts import CONTRACTS, ONLY, same_cases
+from tfmcert.measure.measurements.contracts import CONTRACTS, ONLY, SAVES, same_cases
 from tfmcert.measure.measurements.cost import COUNTS
 from tfmcert.measure.options import STORED, Thresholds
 from tfmcert.measure.pipeline import Bench
@@ -69,6 +69,8 @@ def _on_users_table(settings: list[Setting], data: str, target: str | None) -> S
 
 def _on_same_cases(setting: Setting, job: Job) -> Setting:
     earlier = job.earlier.get(setting.name)
+    if CONTRACTS.name in setting.wanted and job.settings is None:
+        setting = setting.model_copy(update={SAVES.name: True})
     return same_cases(setting, earlier) if earlier and CONTRACTS.name in earlier.readings else setting
 
 

@@ -1,86 +1,48 @@
-"""The process's global state: seeded for each contract, and put back afterwards."""
+"""The worker's global state, which is put back after each contract, and what an option may do outside the process."""
 
 import logging
 import os
-import random
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from io import StringIO
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 import sklearn
+import torch
 
-Settings = dict[str, tuple[Any, Callable[[Any], Any]]]
-"""By name, each value with the function that sets it."""
+from tfmcert.derivatives.tf32 import set_tf32_switches, tf32_switches
+from tfmcert.estimator import seed_everything
 
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Whatever the estimator prints, warns of or sets inside the block stays there."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.enter_context(np.errstate(all="warn", under="ignore"))
-        stack.enter_context(redirect_stdout(StringIO()))
-        stack.enter_context(warnings.catch_warnings(record=True, action="default"))
-        stack.callback(put_back, settings())
-        seed_everything(0)
-        yield
+Settings = dict[str, dict[str, Any]]
 
 
 def settings() -> Settings:
-    root = logging.getLogger()
-    found: Settings = {
-        "the environment": (dict(os.environ), set_environment),
-        "the root logger's level": (root.level, root.setLevel),
-        "NumPy's errors": (np.geterr(), lambda errors: np.seterr(**errors)),
-        "NumPy's printing": (np.get_printoptions(), lambda options: np.set_printoptions(**options)),
-        "scikit-learn's settings": (sklearn.get_config(), lambda config: sklearn.set_config(**config)),
-    }
+    backends = {"": torch.backends, "cuda.matmul.": torch.backends.cuda.matmul, "cudnn.": torch.backends.cudnn}
     with warnings.catch_warnings(action="ignore"):  # Reading a deprecated option warns.
-        found["pandas' options"] = pandas_options(pd.options), set_pandas_options
-    if torch := sys.modules.get("torch"):
-        for getter, setter in (
-            ("get_num_threads", "set_num_threads"),
-            ("get_default_dtype", "set_default_dtype"),
-            ("is_grad_enabled", "set_grad_enabled"),
-            ("get_float32_matmul_precision", "set_float32_matmul_precision"),
-            ("are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
-        ):
-            found[f"torch.{getter}"] = getattr(torch, getter)(), getattr(torch, setter)
-    return found
-
-
-def put_back(before: Settings) -> list[str]:
-    """Restore the settings that have changed, and name them. Setting one of torch's needlessly takes seconds."""
-    now, changed = settings(), []
-    for name, (old, restore) in before.items():
-        if (new := now[name][0]) != old:
-            restore(old)
-            keys = sorted(key for key in old | new if old.get(key) != new.get(key)) if isinstance(old, dict) else []
-            changed.append(f"{name} ({', '.join(keys)})" if keys else name)
-    return changed
-
-
-def set_environment(variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
+        options = pandas_options(pd.options)
+    return {
+        "the working folder": {"path": str(Path.cwd())},
+        "the environment": dict(os.environ),
+        "the root logger": {"level": logging.getLogger().level},
+        "NumPy's errors": dict(np.geterr()),
+        "NumPy's printing": dict(np.get_printoptions()),
+        "scikit-learn's settings": sklearn.get_config(),
+        "pandas' options": options,
+        "torch's settings": {
+            "set_num_threads": torch.get_num_threads(),
+            "set_default_dtype": torch.get_default_dtype(),
+            "set_grad_enabled": torch.is_grad_enabled(),
+            "use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        },
+        "torch's backends": {f"{name}fp32_precision": each.fp32_precision for name, each in backends.items()},  # type: ignore[attr-defined]
+        "the warnings": {"filters": list(warnings.filters)},
+    }
 
 
 def pandas_options(group: Any, prefix: str = "") -> dict[str, Any]:
@@ -91,8 +53,82 @@ def pandas_options(group: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def set_pandas_options(options: dict[str, Any]) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        for name, value in options.items():
-            if pd.get_option(name) != value:
-                pd.set_option(name, value)
+def changed_since(before: Settings) -> list[tuple[str, str]]:
+    now = settings()
+    return [
+        (group, key) for group, old in before.items() for key in old | now[group] if old.get(key) != now[group].get(key)
+    ]
+
+
+SETTERS: dict[str, Callable[[str, Any], Any]] = {
+    "the working folder": lambda _, path: os.chdir(path),
+    "the environment": lambda key, value: os.environ.pop(key) if value is None else os.environ.update({key: value}),
+    "the root logger": lambda _, level: logging.getLogger().setLevel(level),
+    "NumPy's errors": lambda key, value: np.seterr(**{key: value}),
+    "NumPy's printing": lambda key, value: np.set_printoptions(**{key: value}),
+    "scikit-learn's settings": lambda key, value: sklearn.set_config(**{key: value}),
+    "pandas' options": pd.set_option,
+    "torch's settings": lambda setter, value: getattr(torch, setter)(value),
+}
+
+
+@contextmanager
+def isolated(under: Settings | None = None) -> Iterator[Settings]:
+    """Whatever the estimator sets inside the block is put back. Its jobs run on threads, which start at once."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="warn", under="ignore"):
+        before, switches = settings(), tf32_switches()
+        seed_everything(0)
+        try:
+            if under:
+                _restore(under)
+            with joblib.parallel_config(backend="threading"):
+                yield before
+        finally:
+            set_tf32_switches(switches)
+            _restore(before)
+
+
+def _restore(before: Settings) -> None:
+    for group, key in changed_since(before):
+        if group in SETTERS:
+            SETTERS[group](key, before[group].get(key))
+
+
+class Fence:
+    """Keeps an option that nobody declared from the network, and from writing outside the temporary folder.
+
+    What the estimator does without such an option it may do with one. Only calls through Python are seen.
+    """
+
+    def __init__(self) -> None:
+        self.allowed: set[str] = set()
+        self.is_up = False
+        self.stopped = ""
+        self._scratch = tempfile.gettempdir()
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _WATCHED or not (act := _act(event, arguments, self._scratch)):
+            return
+        if not self.is_up:
+            self.allowed.add(act)
+        elif act not in self.allowed:
+            self.stopped = act
+            raise PermissionError(f"it {act}")
+
+
+_WATCHED = frozenset({"open", "os.mkdir", "os.remove", "os.rename", "socket.connect", "socket.getaddrinfo"})
+
+
+def _act(event: str, arguments: tuple[Any, ...], scratch: str) -> str:
+    if event.startswith("socket"):
+        return "" if event == "socket.connect" and isinstance(arguments[1], str) else "uses the network"
+    target = arguments[event == "os.rename"]
+    only_reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    is_in_an_open_folder = event == "os.remove" and arguments[1] != -1
+    if isinstance(target, int) or only_reads or is_in_an_open_folder:
+        return ""
+    path = Path(os.fsdecode(target)).absolute()
+    is_scratch = any(path.is_relative_to(folder) for folder in (scratch, "/dev"))
+    is_harmless = is_scratch or "__pycache__" in path.parts or (event == "os.mkdir" and path.is_dir())
+    return "" if is_harmless else f"writes in {path.parent}"

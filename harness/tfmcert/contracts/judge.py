@@ -1,210 +1,201 @@
-"""Runs one contract, measures its tolerance, and gives its status."""
+"""Runs one case, inside a worker, and gives its status."""
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
 import numpy as np
 
-from tfmcert.contracts import forms, frames, tables
-from tfmcert.contracts.ambient import isolated
-from tfmcert.contracts.baseline import digest
-from tfmcert.contracts.contract import Contract, Data, Outcome, Pair, Status, Step, Variant
-from tfmcert.contracts.families.tables import well_formed
-from tfmcert.contracts.refusals import INPUTS, STRICT, innermost, is_deliberate, is_ours, lacks_option, place
-from tfmcert.contracts.subject import Subject
-from tfmcert.contracts.use import Use
+from tfmcert.contracts import baseline, refusals
+from tfmcert.contracts.ambient import Fence, isolated
+from tfmcert.contracts.case import FLOOR, Case, Choice, Outcome, Status
+from tfmcert.contracts.inspections import require_settings
+from tfmcert.contracts.recording import Recorder
+from tfmcert.contracts.space import Space
+from tfmcert.contracts.specimen import Specimen
+from tfmcert.contracts.tables import framed
+from tfmcert.contracts.trial import MARGIN, WELL_FORMED, TooNoisy, Trial, Violation
+from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import summary
 
-MARGIN = 10
-"""The tolerance is this many times what one rounding of the inputs does to the outputs."""
-ROUNDINGS = 3
-WIDEST = 0.1
-"""A gap that only a wider tolerance would excuse is not called agreement."""
 PROBES = {
-    "frames": forms.frame,
-    "series": forms.series,
-    "missing": tables.missing_in_every_row,
-    "text": frames.familiar_words,
-    "dates": frames.dates,
-    "names": tables.named_classes,
+    "frames": "values/frame",
+    "series": "values/series",
+    "missing": "tables/missing-in-every-row",
+    "text": "tables/familiar-words",
+    "dates": "tables/dates",
+    "names": "tables/named-classes",
 }
 """An estimator that manages the plainest input of one of these kinds has shown that it takes the kind."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Judge:
-    subject: Subject
+    specimen: Specimen
+    space: Space
     keeps_outputs: bool = False
-    """Whether to measure, for a baseline, how far rounding moves the outputs of contracts that hold as well."""
+    """Whether to measure, for a baseline, how far rounding moves the outputs."""
 
-    def __call__(self, contract: Contract, roundings: int = ROUNDINGS) -> Outcome:
-        if contract.promise and contract.promise not in self.subject.profile.promises:
-            return Outcome(contract.name, "skipped", detail=f"it does not promise {contract.promise}")
+    def __call__(self, case: Case) -> Outcome:
+        outcome = self._once(case)
+        # The first use of an option may import modules, which set things of their own.
+        return self._once(case) if outcome.kind == require_settings.__name__ else outcome
+
+    def _once(self, case: Case) -> Outcome:
+        choices = self.space.ordered(case)
+        self._fence.stopped = ""
+        trial = Trial(self.specimen, choices)
+        with isolated() as self.specimen.memo["settings"], self.specimen.kept_weights:
+            outcome = self._judged(trial)
+            if trial.results.outputs and self.keeps_outputs and outcome.status in ("holds", "broken"):
+                outcome = self._with_outputs(outcome, trial)
+        memo, lead = self.specimen.memo, self.space.lead(case)
+        statement = trial.results.statement or (lead and lead.statement) or WELL_FORMED
+        detail = self._without_cells(outcome.detail) if trial.has("own-table") else outcome.detail
+        table = self.space.table_digest if trial.has("own-table") else ""
+        inputs = baseline.inputs(case, memo.get("classes"), memo.get("needs frames"), table)
+        return replace(outcome, case=case, statement=statement, detail=detail, inputs=inputs)
+
+    def record(self, case: Case, journal: Path) -> None:
+        _ = self._fence
+        with suppress(BaseException), isolated(), self.specimen.kept_weights:
+            Trial(self.specimen, self.space.ordered(case), Recorder(journal)).run()
+
+    def repeat(self, case: Case) -> None:
+        """One more fit and prediction on the table of a case that held."""
+        with suppress(Exception), isolated(), self.specimen.kept_weights:
+            trial = Trial(self.specimen, self.space.ordered(case))
+            trial.answer(*trial.table())
+
+    @cached_property
+    def _fence(self) -> Fence:
+        """First find out what the plain table must be like, and what the estimator does when it is left alone."""
+        fence, memo = Fence(), self.specimen.memo
+        with isolated(), self.specimen.kept_weights:
+            for classes, needs_frames in ((3, False), (3, True), (2, False), (2, True), (3, False)):
+                memo |= {"classes": classes, "needs frames": needs_frames}
+                try:
+                    _ = Trial(self.specimen, []).usual
+                    break
+                except BaseException as error:
+                    if not (needs_frames or refusals.is_refusal(error) or isinstance(error, AttributeError)):
+                        break
+        return fence
+
+    def _judged(self, trial: Trial) -> Outcome:
+        fence = self._fence
         try:
-            found, expected = self._run(contract)
+            fence.is_up = any(not each.marks & {"declared"} for each in trial.at("option", "route"))
+            try:
+                trial.run()
+            finally:
+                fence.is_up = False
         except SkipTest as reason:
-            return Outcome(contract.name, "skipped", detail=str(reason))
-        except Exception as error:
-            return self._failed(contract, error)
-        if found.shape != expected.shape:
-            return Outcome(contract.name, "broken", detail=f"the shape is {found.shape}, not {expected.shape}")
-        finite = np.isfinite(found) & np.isfinite(expected)
-        gap = float(np.abs(found[finite] - expected[finite]).max(initial=0.0))
-        if not finite.all():
-            alike = np.array_equal(np.isfinite(found), np.isfinite(expected)) and gap <= contract.floor
-            if (alike or contract.relation is well_formed) and (kind := self._not_taken(contract)):
-                return Outcome(contract.name, "skipped", detail=f"it does not take {INPUTS[kind]}")
-            return Outcome(contract.name, "broken", detail=f"{(~finite).sum()} of {finite.size} outputs are not finite")
-        return self._compared(contract, found, expected, gap, roundings)
+            return Outcome("", "skipped", detail=str(reason))
+        except Violation as violation:
+            outcome = self._violated(trial, violation)
+        except BaseException as error:
+            outcome = self._failed(trial, error)
+        else:
+            outcome = Outcome("", "holds", trial.results.gap, trial.results.tolerance)
+        return Outcome("", "skipped", detail=f"it {fence.stopped}", kind="fenced") if fence.stopped else outcome
 
-    def size(self, contract: Contract) -> dict[str, int]:
-        """The arguments of the contract's plain table."""
-        size = {"classes": self._classes, **contract.variant.size}
-        return {name: value for name, value in size.items() if name != "classes" or self._classes}
+    def _violated(self, trial: Trial, violation: Violation) -> Outcome:
+        kind, size, tolerance = violation.kind, violation.size, violation.tolerance
+        gap = None if tolerance is None else size
+        outcome = Outcome("", "broken", gap, tolerance, violation.detail, kind=kind, size=size)
+        if isinstance(violation, TooNoisy):
+            # A tree's ties make it jump on some tables. One that jumps on the plain table cannot be checked at all.
+            is_plain = not trial.at("trait", "option", "route", "form", "edit")
+            return replace(outcome, status="undecided" if is_plain else "skipped")
+        if kind == "not finite" and (untaken := self._not_taken(trial)):
+            return Outcome("", "skipped", detail=f"it does not take {refusals.INPUTS[untaken]}", kind=kind)
+        return outcome
 
-    def unit(self, contract: Contract) -> float:
-        """What a gap is counted in."""
-        return 1.0 if contract.is_skill else self._deviation(contract)
+    def _failed(self, trial: Trial, error: BaseException) -> Outcome:
+        kind, place = type(error).__name__, refusals.place(error)
+        if refusals.is_ours(error):
+            return Outcome("", "broken", detail=str(error), kind=refusals.innermost(error).tb_frame.f_code.co_name)
+        if is_exhausted(error):
+            return Outcome("", "undecided", detail=f"it ran out of memory ({summary(error)})", kind="memory")
+        status, why = self._excuse(trial, error) if isinstance(error, Exception) else ("broken", "")
+        if status == "broken":
+            return Outcome("", status, detail=f"{summary(error)}, in {place}", crashed=True, kind=kind, place=place)
+        detail = f"{why} ({summary(error)})" if why else summary(error)
+        return Outcome("", status, detail=detail, kind=kind, place=place)
 
-    def _deviation(self, contract: Contract) -> float:
-        """That of the contract's labels, or 1 for classes and for labels that do not vary."""
-        if self._classes:
-            return 1.0
-        return float(np.nanstd(np.asarray(self._table(contract)[1], dtype=float))) or 1.0
+    def _excuse(self, trial: Trial, error: Exception) -> tuple[Status, str]:
+        """Whether an error is a refusal, or comes of asking for what the estimator never offered."""
+        profile, options = self.specimen.profile, trial.at("option", "route")
+        given = [(each.variant.options, each.variant.call) for each in options]
+        needs = {need for choice in trial.choices for need in choice.needs} - set(profile.accepts)
+        refuses = refusals.is_refusal(error, needs, given)
+        if options and isinstance(error, ImportError):
+            return "skipped", "it needs a package that is not installed"
+        if profile.spans_releases and refusals.lacks_option(error, given):
+            return "skipped", "this release lacks the option"
+        if trial.has("own-table") and len(trial.choices) == 1:
+            return ("undecided", "it refuses the table") if refuses else ("broken", "")
+        if len(trial.choices) == len(options) == 1:
+            marks = options[0].marks
+            if marks & {"guessed", "mentioned"}:
+                return "refused", "it does not take this value"
+            return "refused" if refuses and "stated" in marks and not refusals.denies_a_value(error) else "broken", ""
+        history, routes = trial.at("before", "after", "ask", "inspect", "own"), trial.at("route")
+        # What a new estimator answers cannot be refused in a refit or for a lone query, nor by a library under a route.
+        if history and not any(each.needs for each in history) and self._answers(trial.choices, without=history):
+            return "broken", ""
+        if routes and refusals.is_from_a_library(error) and self._answers(trial.choices, without=routes):
+            return "broken", ""
+        if refuses and (needs or options or trial.has("own-table")):
+            return "refused", ""
+        if untaken := self._not_taken(trial):
+            status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"
+            return status, f"it does not take {refusals.INPUTS[untaken]}"
+        return "broken", ""
 
-    def _compared(self, contract: Contract, found: Any, expected: Any, gap: float, roundings: int) -> Outcome:
-        tolerance = floor = max(contract.floor, contract.variant.floor)
-        # Measuring costs fits, and a gap under the floor needs none.
-        for rounding in range(1, roundings + 1):
-            if gap > tolerance and contract.rounding != "none":
-                tolerance = max(tolerance, MARGIN * self._noise(contract, expected, rounding))
-        if gap > floor and gap <= tolerance and gap > WIDEST:
-            detail = f"one rounding of the inputs moves its outputs by {tolerance / MARGIN:.2g}, too far to judge"
-            return Outcome(contract.name, "skipped", gap, tolerance, detail)
-        status: Status = "holds" if gap <= tolerance else "broken"
-        unit = "in probability" if self._classes else "in R²" if contract.is_skill else "label deviations"
-        allowed = f"{tolerance:.2g} is allowed" if contract.is_skill else f"rounding explains {tolerance:.2g}"
-        detail = f"the gap is {gap:.2g} {unit}, and {allowed}"
-        outcome = Outcome(contract.name, status, gap, tolerance, "" if status == "holds" else detail)
-        if not self.keeps_outputs:
-            return outcome
-        leeway = max(tolerance, gap, MARGIN * self._noise_of_table(contract))
-        # Stored baselines hold every output over the labels' deviation, even a skill.
-        kept = found / self._deviation(contract) if contract.is_skill else found
-        return replace(outcome, outputs=digest(kept), leeway=leeway)
-
-    def _noise(self, contract: Contract, expected: Any, rounding: int) -> float:
-        """Only the expected side counts: the noise of a faulty side would excuse its own fault."""
-        with suppress(Exception):  # A repeat that fails excuses nothing.
-            return float(np.nan_to_num(np.abs(self._run(contract, rounding)[1] - expected).max(), posinf=0.0))
-        return 0.0
-
-    def _noise_of_table(self, contract: Contract) -> float:
-        """The noise of the usual answer on the contract's table, which many contracts share."""
-        usual = replace(contract, relation=_usual, arguments={}, rounding="features", reloads=False)
-        if self.subject.profile.stable and (contract.is_large or "columns" not in contract.variant.size):
-            usual = Contract(contract.name, _usual, reader=contract.reader)
-        with suppress(Exception):  # Some contracts are about tables that are refused.
-            return self._noise(usual, self._run(usual)[1], 1)
-        return 0.0
-
-    def _run(self, contract: Contract, rounding: int = 0) -> Pair:
-        """Both sides, in the contract's unit."""
-        reader = contract.reader or self.subject.reader
-        use = Use(self.subject, contract.variant, contract.usual or contract.variant, reader, self._answers)
-        arguments = {name: v.change if isinstance(v, Step) else v for name, v in contract.arguments.items()}
-        keep_weights = nullcontext if contract.reloads else self.subject.profile.keep_weights
-        with isolated(), keep_weights(self.subject.estimator):
-            sides = contract.relation(use, *self._table(contract, rounding), **arguments)
-            found, expected = (np.asarray(side, dtype=float) / self.unit(contract) for side in sides)
-            # An output of thousands of deviations, from an extrapolation, is compared by its leading digits.
-            return 1000 * np.arcsinh(found / 1000), 1000 * np.arcsinh(expected / 1000)
-
-    def _table(self, contract: Contract, rounding: int = 0) -> Data:
-        X, y, Q = tables.plain(**self.size(contract))
-        if rounding:
-            move = _one_rounding(rounding, self.subject.rounding)
-            if not contract.variant.hashes:
-                X, Q = move(X), move(Q)
-            if not self._classes and (contract.variant.hashes or contract.rounding == "all"):
-                y = move(y)
-        for step in contract.table:
-            X, y, Q = step.change(X, y, Q)
-        return X, y, Q
-
-    def _failed(self, contract: Contract, error: Exception) -> Outcome:
-        subject, needs, relation = self.subject, contract.all_needs, contract.relation.__code__
-        if is_ours(error) or (isinstance(error, AssertionError) and innermost(error).tb_frame.f_code is relation):
-            return Outcome(contract.name, "broken", detail=str(error))
-        sides = [side for side in (contract.variant, contract.usual) if side and side != Variant()]
-        options = [(subject.options(side), subject.call(side)) for side in sides]
-        if subject.profile.spans_releases and lacks_option(error, options):
-            return Outcome(contract.name, "skipped", detail=f"this release lacks the option ({summary(error)})")
-        refused, kind = needs - set(subject.profile.accepts) and is_deliberate(error, needs), self._not_taken(contract)
-        if not (refused or kind) or self._input_is_not_the_cause(contract):
-            return Outcome(contract.name, "broken", detail=f"{summary(error)}, in {place(error)}", crashed=True)
-        if refused or not kind:
-            return Outcome(contract.name, "refused", detail=summary(error))
-        status: Status = "refused" if isinstance(error, ValueError | TypeError) else "skipped"
-        return Outcome(contract.name, status, detail=f"it does not take {INPUTS[kind]} ({summary(error)})")
-
-    def _input_is_not_the_cause(self, contract: Contract) -> bool:
-        """A new estimator answers each of the contract's tables, or its option fails on the plain one too."""
-        variant = contract.variant
-        fresh = Contract(contract.name, _usual, variant=variant, reader=contract.reader)
-        if variant.options and not (variant.table or variant.size) and not self._answers_to(fresh):
+    def _answers(self, choices: Sequence[Choice], without: Sequence[Choice] = ()) -> bool:
+        with suppress(Exception), isolated(self.specimen.memo["settings"]):
+            Trial(self.specimen, [each for each in choices if each not in without]).run()
             return True
-        changed = [(*contract.table, step) for step in contract.steps[len(contract.table) :]]
-        given = (replace(fresh, table=table) for table in (contract.table, *changed))
-        # But for an unusual size, its own needs are of inputs that its relation makes, which cannot be tried apart.
-        made = contract.needs - {"unusual"} if variant.size else contract.needs
-        return not made and all(map(self._answers_to, given))
-
-    def _answers_to(self, contract: Contract) -> bool:
-        with suppress(Exception):
-            return bool(np.isfinite(self._run(contract)[0]).all())
         return False
 
-    def _not_taken(self, contract: Contract) -> str | None:
-        """A kind of input in the contract that the estimator neither declares nor has shown that it takes."""
-        for kind in sorted(contract.all_needs - STRICT - set(self.subject.profile.accepts)):
-            if kind not in self._shown:
+    def _not_taken(self, trial: Trial) -> str | None:
+        """A kind of input in the case that the estimator neither declares nor has shown that it takes."""
+        needs = {need for choice in trial.choices for need in choice.needs}
+        for kind in sorted(needs - refusals.STRICT - set(self.specimen.profile.accepts)):
+            if ("takes", kind) not in self.specimen.memo:
+                probe = self.space.choices.get(PROBES.get(kind, ""))
+                self.specimen.memo["takes", kind] = probe and self._answers([probe])
+            if not self.specimen.memo["takes", kind]:
                 return kind
         return None
 
-    @cached_property
-    def _shown(self) -> set[str]:
-        undeclared = PROBES.keys() - set(self.subject.profile.accepts)
-        return {kind for kind in undeclared if self._answers_to(Contract(kind, _usual, (PROBES[kind],)))}
+    def _with_outputs(self, outcome: Outcome, trial: Trial) -> Outcome:
+        variants = [choice.variant for choice in trial.choices]
+        if len(variants) > 2 and any(variant.hashes for variant in variants):
+            return outcome  # What other options compute hashes differently on another processor.
+        is_touchy = any(variant.coarse or variant.hashes or "columns" in variant.size for variant in variants)
+        is_mild = len(trial.at("trait", "option")) <= 2 and not is_touchy
+        noise = (Trial(self.specimen, []) if self.specimen.profile.stable and is_mild else trial).noise(1)
+        leeway = max(FLOOR, outcome.tolerance or 0, outcome.gap or 0, MARGIN * noise)
+        return replace(outcome, outputs=baseline.digest(np.concatenate(trial.results.outputs)), leeway=leeway)
 
     @cached_property
-    def _answers(self) -> dict[bytes, Any]:
-        return {}
+    def _cell_words(self) -> set[str]:
+        parts: Any = self.specimen.own_table
+        cells = (cell for part in parts for cell in np.ravel(framed(part).astype(str).to_numpy()))
+        return {word for cell in cells for word in re.findall(r"\w+", str(cell).lower())}
 
-    @cached_property
-    def _classes(self) -> int:
-        """Three, or two for a classifier that refuses more. Zero for a regressor."""
-        if self.subject.task == "regression":
-            return 0
-        use = Use(self.subject, Variant(), Variant(), self.subject.reader, self._answers)
-        try:
-            with isolated():
-                use.usual(*tables.plain(classes=3))
-        except Exception as error:
-            return 2 if is_deliberate(error, frozenset()) else 3
-        return 3
-
-
-def _usual(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    answer = use.usual(X, y, Q)
-    return answer, answer
-
-
-def _one_rounding(seed: int, size: float) -> Callable[[Any], Any]:
-    """Moves each value up or down by this share of itself, to another that float32 holds."""
-    draw = np.random.RandomState(seed)
-    return lambda values: (values * (1 + size * draw.choice([-1, 1], values.shape))).astype(np.float32).astype(float)
+    def _without_cells(self, detail: str) -> str:
+        """An error may quote the user's cells, and details end up in public logs."""
+        if detail.startswith(("the gap is", "one rounding")):
+            return detail
+        message, place = re.split(r"(?=, in \S+ \(\S+, line \d+\)$)|$", detail, maxsplit=1)
+        message = re.sub(r"""'[^']*('|$)|"[^"]*("|$)|\[.*|\{.*|\w*\d\w*""", "…", message)
+        return re.sub(r"\w+", lambda word: "…" if word[0].lower() in self._cell_words else word[0], message) + place

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tfmcert.contracts.contract import Outcome, Task
+from tfmcert.contracts.case import Outcome
 from tfmcert.errors import InputError, summary
+from tfmcert.estimator import Task
 
 
 class Known(BaseModel):
@@ -20,6 +21,10 @@ class Known(BaseModel):
     reason: str = Field(min_length=1)
     at_most: float | None = Field(default=None, gt=0)
     """If given, a larger gap or a crash is another fault, and is not excused."""
+    kind: str | None = None
+    """If given, only a failure of this kind is excused: an exception's class, `not finite`, `ignored` and so on."""
+    place: str = ""
+    """If given, only a crash in a function or a file of this name is excused."""
     task: Task | None = None
     package: str | None = None
     versions: str = ""
@@ -31,8 +36,9 @@ class Known(BaseModel):
     """It fails only with some weights or presets, so holding does not make the entry stale."""
 
     def excuses(self, outcome: Outcome) -> bool:
+        """Whether a failure that one of its patterns covers is no worse than was recorded."""
         small = self.at_most is None or (outcome.gap is not None and outcome.gap <= self.at_most)
-        return small and matches(outcome.name, self.contracts)
+        return small and self.kind in (None, outcome.kind) and self.place in outcome.place
 
 
 class _File(BaseModel):

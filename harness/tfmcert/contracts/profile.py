@@ -1,11 +1,11 @@
 """What an estimator declares about itself, beyond what binds every estimator."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
-from tfmcert.contracts.contract import Contract, Variant
+from tfmcert.contracts.case import Choice, Variant
 from tfmcert.contracts.refusals import INPUTS
 from tfmcert.errors import InputError, unknown
 
@@ -26,6 +26,8 @@ PROMISES = (
 )
 Variants = Mapping[str, Variant | Mapping[str, Any]]
 """By name. A plain mapping stands for the constructor's options."""
+Saving = tuple[Callable[[Any, Path], Any], Callable[[type, Path], Any]]
+"""`save(model, path)`, which returns the file if it chose another name, and `load(estimator_class, file)`."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,26 @@ class Profile:
     """The equivariances that it keeps; as a mapping, each with the options under which it does."""
     accepts: Collection[str] = ()
     """The kinds of input that it takes. To refuse one of these is broken."""
+    exceptions: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """A promise listed here is kept under every option but those that match its patterns. Others meet no option."""
     routes: Variants = field(default_factory=dict)
-    """Options that must not change the predictions, such as a cache."""
+    """Options that must not change the predictions, where their names do not say so."""
     options: Variants = field(default_factory=dict)
-    """Options that may change them. Each must give well-formed outputs, which a baseline keeps."""
+    """Options that may change them, and that the signature does not show."""
     presets: Variants = field(default_factory=dict)
-    """Options that select other code throughout, and so are crossed with the main contracts of each family."""
+    """Sets of options that select other code throughout."""
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Values to try for an argument, such as `config.depth`, instead of those that its signature suggests."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why the arguments that match a pattern are not varied."""
+    wrong_weights: Variants = field(default_factory=dict)
+    """Options that name weights which it must refuse."""
     sizes: Variants = field(default_factory=dict)
     """Tables just past each size at which the code path changes, by `Variant.size` or as `{"rows": 5000}`."""
+    large: Variants = field(default_factory=dict)
+    """Tables that would take a released network many minutes on a CPU, and are tried only on request."""
+    cases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Cases that are always tried, each as the names of its choices."""
     steady: Variant = field(default_factory=Variant)
     """Few members and a fixed precision. Its options replace only those left at the constructor's default."""
     plainest: Variant | None = None
@@ -54,13 +68,13 @@ class Profile:
     reader: Callable[..., Any] | None = None
     """`reader(model, Q, **call)`, if the main output is not that of `predict` or `predict_proba`."""
     quantiles: Callable[..., Any] | None = None
-    """`quantiles(model, Q, levels)`, of shape (queries, levels)."""
+    """`quantiles(model, Q, levels)`, of shape (queries, levels), if they are not asked for in a usual way."""
+    saving: Mapping[str, Saving] = field(default_factory=dict)
+    """Its own ways of saving a fitted estimator, if they are not `save(path)` and `load(path)`."""
     arguments: Callable[[Any], dict[str, Any]] | None = None
     """The constructor's arguments of an estimator. With them it is built afresh and not copied."""
-    keep_weights: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-    """Given the estimator, a context in which its like do not load their weights again in every fit."""
-    contracts: Sequence[Contract] = ()
-    """Contracts of the package's own, such as one for its way of saving."""
+    contracts: Sequence[Choice] = ()
+    """Relations of the package's own, such as one among its outputs."""
     spans_releases: bool = False
     """A variant is skipped, and not broken, where the installed release lacks one of its options."""
 
@@ -71,7 +85,7 @@ class Profile:
             for name in declared:
                 if name not in offered:
                     raise unknown(kind, str(name), offered)
-        for name in ("routes", "options", "presets", "sizes"):
+        for name in ("routes", "options", "presets", "wrong_weights", "sizes"):
             given = getattr(self, name)
             if not isinstance(given, Mapping) or not all(isinstance(v, Variant | Mapping) for v in given.values()):
                 raise InputError(f"a profile's {name} are dicts by name, as in {{'mine': {{'option': 1}}}}")

@@ -4,6 +4,7 @@ import dis
 import re
 import sys
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 from types import FrameType, TracebackType
 
@@ -21,13 +22,14 @@ INPUTS = {
     "reordered": "queries whose columns are in another order",
     "missing": "missing cells",
     "markers": "None and pandas.NA for a missing cell",
-    "text": "text and categories",
-    "untyped": "words and numbers in one array",
-    "jumbled": "words and numbers in one column",
+    "text": "strings and categories",
+    "untyped": "strings and numbers in one array",
+    "jumbled": "strings and numbers in one column",
     "retyped": "a column of one type in the context and another in the queries",
     "repeated": "two columns of one name",
     "dates": "dates",
-    "names": "classes named by text",
+    "durations": "durations",
+    "names": "classes named by strings",
     "column": "labels in a column",
     "invalid": "cells beyond float32, and missing labels",
     "settings": "other global settings",
@@ -40,30 +42,51 @@ _ARRAY_LIBRARIES = {"numpy", "pandas", "scipy", "torch"}
 _GENERAL_LIBRARIES = {*_ARRAY_LIBRARIES, *sys.stdlib_module_names, "sklearn", "joblib", "pyarrow", "tfmcert"}
 _ABOUT_A_SHAPE = re.compile(r"\b0 (feature|sample)|X has \d+ features|inconsistent numbers|Expected 2D")
 _ABOUT_A_CELL = re.compile(r"contains? (NaN|infinity|infs)")
+_ABOUT_THE_INPUT = re.compile(
+    r"\b(X|y|nans?|inf\w*|fit\w*)\b|row|sample|example|observ|instance|point|quer|context|train|feature|column|dimension"
+    r"|class|label|target|value|data|input|table|array|frame|list|type|string|text|categor|date|missing|numer|float"
+    r"|finite|constant|varia|support|requir|must|only|need|expect|cannot|can't|allow|at (least|most)|too \w+",
+    re.IGNORECASE,
+)
+_ABOUT_ITSELF = re.compile(
+    r"internal|\bbug\b|report this|unreachable|invariant|should (not|never) (happen|be reach)", re.I
+)
 _WORD = re.compile(r"[A-Za-z]\w+")
 _NO_SUCH_OPTION = re.compile(r"unexpected keyword argument|Invalid parameter|validation errors? for|is not a valid")
+_NO_SUCH_VALUE = re.compile(r"unknown|unrecogni[sz]ed|must be one of|expected one of", re.IGNORECASE)
 
 
-def is_deliberate(error: Exception, needs: frozenset[str]) -> bool:
-    """Whether someone raised it with a message, about the input that was really given."""
-    last = innermost(error)
+def is_refusal(error: BaseException, needs: Collection[str] = (), options: object = "") -> bool:
+    """Whether someone raised it on purpose, with a message about the input or the options that were really given."""
+    last, message = innermost(error), str(error)
     code = last.tb_frame.f_code
     raised = code.co_filename.endswith(".pyx") or dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    message = str(error)
+    on_purpose = raised and isinstance(error, ValueError | TypeError | RuntimeError)
     # No table here is misshapen, and only some have a cell that is not finite: such a complaint is about another.
-    finite = not needs & {"missing", "invalid"}
+    finite = "missing" not in needs and "invalid" not in needs
     misplaced = _ABOUT_A_SHAPE.search(message) or (finite and _ABOUT_A_CELL.search(message))
-    explains = isinstance(error, ValueError | TypeError | AssertionError | RuntimeError) and bool(message)
-    return raised and explains and _package(last.tb_frame) not in _ARRAY_LIBRARIES and not misplaced
+    explains = (_ABOUT_THE_INPUT.search(message) or _names(error, options)) and not _ABOUT_ITSELF.search(message)
+    return bool(on_purpose and explains and not misplaced and _package(last.tb_frame) not in _ARRAY_LIBRARIES)
 
 
-def lacks_option(error: Exception, options: object) -> bool:
+def denies_a_value(error: BaseException) -> bool:
+    return bool(_NO_SUCH_VALUE.search(str(error)))
+
+
+def is_from_a_library(error: BaseException) -> bool:
+    return _package(innermost(error).tb_frame) in _GENERAL_LIBRARIES
+
+
+def _names(error: BaseException, options: object) -> bool:
+    return not set(_WORD.findall(str(error))).isdisjoint(_WORD.findall(repr(options)))
+
+
+def lacks_option(error: BaseException, options: object) -> bool:
     """Whether the error says that this release lacks one of the `options`, by its name or by its value."""
-    named = set(_WORD.findall(str(error))) & set(_WORD.findall(repr(options)))
-    return bool(named and _NO_SUCH_OPTION.search(str(error)))
+    return _names(error, options) and bool(_NO_SUCH_OPTION.search(str(error)))
 
 
-def is_ours(error: Exception) -> bool:
+def is_ours(error: BaseException) -> bool:
     """Whether it is a relation's or a reader's own assertion."""
     return isinstance(error, AssertionError) and _package(innermost(error).tb_frame) == "tfmcert"
 

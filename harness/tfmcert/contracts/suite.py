@@ -1,116 +1,170 @@
-"""All the contracts of one estimator, and the report on them."""
+"""All the contracts of one estimator: each choice alone, then rows that cover all pairs, and then drawn cases."""
 
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tfmcert.contracts.contract import Contract, Outcome, Task
-from tfmcert.contracts.families import FAMILIES
-from tfmcert.contracts.families.tables import PLAIN
-from tfmcert.contracts.judge import ROUNDINGS, Judge
+from tfmcert.contracts.bench import Bench
+from tfmcert.contracts.case import PAIRS, PLAIN, SEARCH, Case, Outcome
+from tfmcert.contracts.findings import Findings, Report
 from tfmcert.contracts.known import Known, matches
-from tfmcert.contracts.script import script
-from tfmcert.contracts.subject import Subject
-from tfmcert.errors import TfmcertWarning, unknown
-from tfmcert.progress import Progress, silent
+from tfmcert.contracts.plan import Covering, drawn
+from tfmcert.contracts.space import DATA, Space
+from tfmcert.contracts.specimen import Specimen
+from tfmcert.errors import InputError, TfmcertWarning, unknown
+from tfmcert.progress import Progress, between, silent
+
+BATCH = 6
+"""Rows are planned a few at a time, since one that fails covers nothing, and its cause is kept out of the next."""
+MOST_FAILED_ROWS = 60
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `check_contracts` found."""
-
-    contracts: tuple[Outcome, ...]
-    task: Task
-    options: Mapping[str, Any]
-    """The options that were set on the estimator for every contract."""
-    stale: tuple[str, ...] = ()
-    """The patterns of known failures that no longer fail."""
-
-    @property
-    def passed(self) -> bool:
-        return not self.broken
-
-    @property
-    def broken(self) -> tuple[Outcome, ...]:
-        return tuple(outcome for outcome in self.contracts if outcome.status == "broken")
-
-    @property
-    def counts(self) -> str:
-        counts = Counter(outcome.status for outcome in self.contracts)
-        words = {"holds": "hold", "broken": "broken", "known": "known", "refused": "refused", "skipped": "skipped"}
-        return ", ".join(f"{counts[status]} {word}" for status, word in words.items() if status in counts)  # type: ignore[index]
-
-    def __repr__(self) -> str:
-        return "\n".join([f"contracts: {self.counts}", *(f"  {each.name}: {each.detail}" for each in self.broken)])
-
-
-@dataclass
 class Suite:
-    judge: Judge
-    known: Sequence[Known] = ()
-    """The caller's entries, which warn when they are stale."""
-    shipped: Sequence[Known] = ()
-    """Those that come with tfmcert. A user can do nothing about a stale one, so it is only reported."""
-    source: str = ""
-    """Python that defines `make(**options)`, for the scripts, where the estimator itself does not tell."""
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    def __init__(
+        self,
+        specimen: Specimen,
+        space: Space,
+        known: Sequence[Known] = (),
+        shipped: Sequence[Known] = (),
+        *,
+        timeout: float | None = None,
+        keeps_outputs: bool = False,
+    ) -> None:
+        """The caller's `known` entries warn when they are stale. A user can do nothing about a stale `shipped` one."""
+        self.specimen, self.space, self.known, self.shipped = specimen, space, known, shipped
+        self.bench = Bench(specimen, space, timeout, keeps_outputs)
+        self._findings = Findings(self.bench, (*known, *shipped), bool(specimen.quantiles))
+        self.first = space.first_cases()
+        # A known cause is tried at once, so that no row has to find it again.
+        patterns = (pattern for entry in (*shipped, *known) for pattern in entry.contracts)
+        self._alike = [cases for cases in map(space.cases_of, patterns) if cases]
+        self.first |= {space.name(cases[0]): cases[0] for cases in self._alike if cases[0] not in self.first.values()}
 
-    def __post_init__(self) -> None:
-        self.contracts = {contract.name: contract for contract in contracts_for(self.judge.subject)}
+    def close(self) -> None:
+        self.bench.close()
 
-    def selected(self, only: str | Sequence[str] = ()) -> list[Contract]:
-        only = [only] if isinstance(only, str) else only or ()
+    def selected(self, only: str | Sequence[str] = ()) -> tuple[dict[str, Case], bool]:
+        """The cases that some patterns name, and whether the pairs are among them."""
+        only = [only] if isinstance(only, str) else list(only or ())
+        if not only:
+            return {name: case for name, case in self.first.items() if not name.startswith("large/")}, True
+        offered = self.first | {self.space.name(case): case for case in self.space.swept(only)}
+        chosen = {name: case for name, case in offered.items() if matches(name, only)}
+        of_pairs = [each for each in only if each.startswith(PAIRS) or matches(f"{PAIRS}/1", [each])]
         for pattern in only:
-            if not any(matches(name, [pattern]) for name in self.contracts):
-                raise unknown("contract", pattern, self.contracts)
-        return [each for name, each in self.contracts.items() if (matches(name, only) if only else not each.is_large)]
+            if pattern not in of_pairs and not any(matches(name, [pattern]) for name in offered):
+                if (case := self.space.parsed(pattern.removeprefix(f"{SEARCH}/"))) is None:
+                    raise unknown("contract", pattern, offered)
+                chosen[pattern] = case
+        return chosen, bool(of_pairs)
 
-    def outcome(self, contract: Contract) -> Outcome:
-        if contract.name not in self.outcomes:
-            self.outcomes[contract.name] = self._judged(contract)
-        return self.outcomes[contract.name]
+    def again(self, earlier: Mapping[str, Sequence[str] | None]) -> dict[str, Case]:
+        """Another side's cases, by their choices or else by their names, as far as this side offers them."""
+        cases = {name: self.space.parsed(name) if keys is None else frozenset(keys) for name, keys in earlier.items()}
+        offered = self.space.choices.keys()
+        # A row is no less itself without an option that came later.
+        cases |= {name: frozenset(case & offered) for name, case in cases.items() if case and name.startswith(PAIRS)}
+        return {name: case for name, case in cases.items() if case is not None and case <= offered}
 
-    def report(self, contracts: Sequence[Contract], progress: Progress = silent) -> Report:
-        outcomes = []
-        for contract in contracts:
-            outcomes.append(self.outcome(contract))
-            progress(len(outcomes) / len(contracts))
-        subject = self.judge.subject
-        stale = (*self.warn_of_stale_entries(), *self._stale(self.shipped, unmatched=False))
-        return Report(tuple(outcomes), subject.task, subject.steady, stale)
+    def report(
+        self,
+        cases: Mapping[str, Case],
+        pairs: bool = False,
+        *,
+        earlier_rows: Mapping[str, Sequence[str]] | None = None,
+        search: int = 0,
+        progress: Progress = silent,
+        announce: Callable[[float], None] = lambda seconds: None,
+    ) -> Report:
+        """`earlier_rows` are another side's, which are run first. `announce` is told how many seconds it will take."""
+        if search < 0:
+            raise InputError(f"the number of cases to search cannot be {search}")
+        bench, named, covered = self.bench, dict(cases), (0, 0)
+        for base in sorted({case & {DATA} for case in (*named.values(), *[frozenset[str]()] * (pairs or search > 0))}):
+            if bench.is_blocked(base):
+                named = {self.space.name(base): base, **named}
+        if PLAIN in named and bench.is_blocked(frozenset()):
+            pairs, search = False, 0
+        # The rows of the pairs take about as long as the cases before them.
+        fits = sum(map(self.space.cost, named.values())) * (1.5 if pairs else 0.6)
+        announce((bench.seconds or 0) * fits / len(bench.workers))
+        crossed = [self.space.closure(key) for key in self._crossed(search > 0)] if pairs or search else []
+        bench.run([*named.values(), *crossed], between(progress, 0, 0.45 if pairs else 0.9))
+        causes = bench.causes(named.values())
+        if pairs:
+            rows, covered = self._pairs(earlier_rows or {}, causes, between(progress, 0.45, 0.95))
+            named |= rows
+        outcomes = (*self._findings.outcomes(named, causes), *(self._search(search) if search else ()))
+        progress(1.0)
+        fenced = (each for each in bench.judged.values() if each.kind == "fenced" and len(each.case) == 1)
+        not_varied = self.space.not_varied | {self.space.argument(each.case): each.detail for each in fenced}
+        return Report(outcomes, self.specimen.task, self.specimen.steady, self._stale(pairs), not_varied, covered)
 
-    def warn_of_stale_entries(self, about: str | None = None) -> list[str]:
-        stale = [each for each in self._stale(self.known, unmatched=True) if about is None or matches(about, [each])]
-        for pattern in stale:
+    def _stale(self, is_whole: bool) -> tuple[str, ...]:
+        own, shipped = (self._findings.stale(each, self.first, is_whole) for each in (self.known, self.shipped))
+        for pattern in own:
             message = f"the known failure {pattern!r} matches no contract that fails; remove it"
             warnings.warn(message, TfmcertWarning, stacklevel=4)
-        return stale
+        return *own, *(pattern for pattern, holds in shipped.items() if holds)
 
-    def _judged(self, contract: Contract) -> Outcome:
-        if contract.name != PLAIN and self.outcome(self.contracts[PLAIN]).crashed:
-            return Outcome(contract.name, "skipped", detail=f"it fails on {PLAIN}")
-        entries = [entry for entry in (*self.known, *self.shipped) if matches(contract.name, entry.contracts)]
-        # Further roundings guard against a false alarm, which an expected failure cannot raise.
-        outcome = self.judge(contract, 1 if entries else ROUNDINGS)
-        if outcome.status != "broken":
-            return outcome
-        outcome = replace(outcome, script=script(self.judge, contract, outcome, self.source))
-        for entry in entries:
-            if entry.excuses(outcome):
-                return replace(outcome, status="known", detail=entry.reason)
-        return outcome
+    def _crossed(self, with_search: bool = False) -> list[str]:
+        return [
+            key
+            for key, choice in self.space.choices.items()
+            if choice.plan == "pairs" or (with_search and choice.plan == "search" and "sizes" in choice.aliases)
+        ]
 
-    def _stale(self, entries: Sequence[Known], unmatched: bool) -> Iterator[str]:
-        for pattern in (pattern for entry in entries if not entry.sometimes for pattern in entry.contracts):
-            covered = [self.outcomes.get(name) for name in self.contracts if matches(name, [pattern])]
-            excuses_nothing = all(each and each.status not in ("broken", "known") for each in covered)
-            if excuses_nothing and (unmatched or any(each and each.status == "holds" for each in covered)):
-                yield pattern
+    def _usable(self, with_search: bool = False) -> list[str]:
+        """What is refused or broken alone is set aside, since it would hide whatever it met."""
+        crossed = self._crossed(with_search)
+        failing = {key for key in crossed if self.bench.judged[self.space.closure(key)].status != "holds"}
+        return [key for key in crossed if failing.isdisjoint(self.space.closure(key))]
 
+    def _failing(self) -> list[Case]:
+        """While the first case of a known pattern fails, its other cases are taken to."""
+        failing = [case for case, outcome in self.bench.judged.items() if outcome.kind]
+        return failing + [case for first, *others in self._alike if first in failing for case in others]
 
-def contracts_for(subject: Subject) -> Iterator[Contract]:
-    for contract in (*(each for family in FAMILIES for each in family(subject)), *subject.profile.contracts):
-        if all(step.task in (None, subject.task) for step in contract.steps):
-            yield contract
+    def _pairs(
+        self, earlier: Mapping[str, Sequence[str]], causes: dict[Case, Case], progress: Progress
+    ) -> tuple[dict[str, Case], tuple[int, int]]:
+        usable = self.space.case(self._usable())
+        covering = Covering(self.space, usable)
+        for cause in self._failing():
+            covering.forbid(cause)
+        rows: dict[str, Case] = {}
+        waiting, total, failed = list(earlier.items()), covering.left, 0
+        while failed < MOST_FAILED_ROWS:
+            # An earlier side's rows are already free of that side's causes.
+            batch = {name: self._within(keys, usable, covering.causes) for name, keys in waiting[: 2 * BATCH]}
+            waiting, last = waiting[2 * BATCH :], max((int(name.rpartition("/")[2]) for name in rows), default=0)
+            batch = batch or {f"{PAIRS}/{at}": row for at, row in enumerate(covering.next_rows(BATCH), last + 1)}
+            self.bench.run(batch.values())
+            causes |= self.bench.causes(batch.values(), list(causes.values()))
+            for row in batch.values():
+                if causes.get(row, row) != row:
+                    covering.forbid(causes[row])
+                    failed += 1
+                else:
+                    covering.cover(row, is_judged=self.bench.judged[row].status == "holds")
+            rows |= batch
+            progress((covering.covered / (total or 1)) ** 4)  # The first rows cover most of the pairs.
+            if not batch or any(self.bench.judged[row].kind == "lost" for row in batch.values()):
+                break
+        return rows, (covering.covered, covering.covered + covering.left)
+
+    def _within(self, keys: Sequence[str], usable: Case, causes: Iterable[Case]) -> Case:
+        """An earlier side's row, less what this side has set aside, which has a finding of its own."""
+        row = frozenset(key for key in keys if key in usable and self.space.closure(key) <= set(keys))
+        for cause in sorted(causes, key=sorted):
+            row = self.space.without(row, [max(cause)]) if cause and cause <= row else row
+        return row
+
+    def _search(self, examples: int) -> list[Outcome]:
+        """For the faults that need three choices, or a size that the plan does not have."""
+        rows = drawn(self.space, self._usable(with_search=True), self._failing(), examples)
+        self.bench.run(rows)
+        sizes = [self.space.closure(key) for key in self._crossed(True) if key not in self._crossed()]
+        causes = self.bench.causes([*sizes, *rows]).values()
+        failing = {case: case for case in causes if self.bench.judged[case].status in ("broken", "undecided")}
+        outcomes = list(self._findings.outcomes({f"{SEARCH}/{self.space.name(c)}": c for c in failing}, failing))
+        return outcomes or [Outcome(SEARCH, "holds", detail=f"no failure among {len(rows)} drawn cases")]

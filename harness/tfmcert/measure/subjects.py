@@ -119,6 +119,14 @@ class Bare(Subject):
     def estimator(self) -> Any:
         return prepare_for_refits(self.untouched())
 
+    @property
+    def given(self) -> Any:
+        """As `check_contracts` takes it. A class or function stays one, since what it makes may not survive a copy."""
+        if not self.options:
+            return self.source
+        is_made = isinstance(self.source, type) or not hasattr(self.source, "fit")
+        return partial(self.source, **self.options) if is_made else self.untouched()
+
     def untouched(self) -> Any:
         """A new one, exactly as the user's code makes it."""
         if not self.options:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tfmcert.contracts.contract import Variant
+from tfmcert.contracts.case import Variant
 from tfmcert.contracts.profile import Profile
 from tfmcert.errors import InputError
 from tfmcert.models import hub
@@ -36,6 +36,7 @@ PROFILE = Profile(
         "fine-tuned": dict(fine_tune=True, fine_tune_steps=2),
     },
     steady=Variant(dict(PLAIN, verbose=False)),
+    left_out={"*": "each fit takes seconds"},
     many_queries=1100,
 )
 

@@ -1,17 +1,18 @@
-"""The contracts, judged on their own and against a baseline."""
+"""The contracts, as a measurement that a grid can ask for."""
 
-import glob
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from contextlib import closing
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from tfmcert.contracts.baseline import reading
-from tfmcert.contracts.known import read_known
+from tfmcert.contracts.baseline import is_evidence, reading
+from tfmcert.contracts.known import matches, read_known
+from tfmcert.data.sources import load_raw_table
 from tfmcert.errors import InputError
 from tfmcert.measure.case import Case
-from tfmcert.measure.checks import Check
+from tfmcert.measure.checks import Check, undecided
 from tfmcert.measure.declarations import TASKS, Figure, Measurement, Option, Sheet, Values
 from tfmcert.measure.options import Choices, as_list
 from tfmcert.measure.record import Result
@@ -26,72 +27,92 @@ KNOWN: Option[dict[str, str]] = Option(
 )
 KNOWN_FILE: Option[str | None] = Option("known_failures_file", str | None, None, "A file of such entries.", "file")
 SEARCH: Option[int] = Option(
-    "contract_search", Annotated[int, Field(ge=0, le=100_000)], 0, "Further tables for Hypothesis to draw."
+    "contract_search", Annotated[int, Field(ge=0, le=100_000)], 0, "Further cases for Hypothesis to draw."
+)
+TIMEOUT: Option[float | None] = Option(
+    "contract_timeout", Annotated[float, Field(gt=0, lt=10**6)] | None, None, "The seconds that one contract may take."
+)
+SAVES: Option[bool] = Option("contract_saves", bool, False, "Save a fitted estimator in the cache, for a later side.")
+EARLIER: Option[dict[str, Any]] = Option(
+    "contracts_of_earlier_side", dict[str, Any], {}, "Set by compare and bisect: its cases, and what it has saved."
 )
 COUNTED = {"holds": "that hold", "broken": "broken", "known": "known to fail", "refused": "refused"}
-FEW = 5
+KEPT = ("name", "status", "gap", "tolerance", "detail", "crashed", "statement", "finding")
 
 
 def _check(case: Case) -> Values:
-    from tfmcert.contracts.search import searched
-    from tfmcert.models.profiles.checking import suite_for, suite_of
+    from tfmcert.models.profiles.checking import SAMPLE, specimen_for, specimen_of, suite_for
 
-    setting, subject = case.setting, case.subject
-    file = setting[KNOWN_FILE]
-    known = [*read_known(setting[KNOWN]), *read_known(file or ())]
+    setting, subject, earlier = case.setting, case.subject, case.setting[EARLIER]
     if subject.model:
-        suite = suite_of(subject.model, known, case.for_gate)
+        specimen = specimen_of(subject.model)
     elif isinstance(subject, Bare):
-        given = subject.untouched() if subject.options else subject.source
-        suite = suite_for(given, setting.task, known, keeps_outputs=case.for_gate)
+        specimen = specimen_for(subject.given, setting.task)
     else:
         raise InputError(f"{setting.model} has no estimator to check against the contracts")
-    report = searched(suite, suite.report(suite.selected(setting[ONLY]), case.progress), setting[SEARCH])
+    known = [*read_known(setting[KNOWN]), *read_known(setting[KNOWN_FILE] or ())]
+    is_own = Path(setting.data).is_absolute() and Path(setting.data).is_file()
+    table = load_raw_table(setting.data, setting.target, specimen.task).sample(SAMPLE) if is_own else None
+    how = dict(timeout=setting[TIMEOUT], keeps_outputs=case.for_gate)
+    with closing(suite_for(specimen, known, table, earlier.get("saved"), **how)) as suite:
+        if "only" in earlier:
+            report = suite.report(suite.again(earlier["only"]), progress=case.progress)
+        else:
+            cases = suite.selected(setting[ONLY])
+            report = suite.report(
+                *cases, earlier_rows=earlier.get("rows"), search=setting[SEARCH], progress=case.progress
+            )
+        # Random weights lie in a file that is gone by the time of the next side.
+        is_lasting = not (subject.model and subject.model.checkpoint.is_temporary)
+        is_asked = setting[SAVES] and matches("upgrade/pickled", setting[ONLY] or ["*"])
+        saved = suite.bench.saved() if is_asked and is_lasting else {}
     statuses: list[str] = [outcome.status for outcome in report.contracts]
-    kept = ("name", "status", "gap", "tolerance", "detail", "crashed", "script")
     return {
         **{f"contracts_{status}": statuses.count(status) for status in COUNTED},
         "contracts": {outcome.name: reading(outcome) for outcome in report.contracts},
-        "contract_outcomes": [{key: asdict(outcome)[key] for key in kept} for outcome in report.contracts],
+        "contract_outcomes": [
+            {key: getattr(each, key) for key in KEPT}
+            | {"script": each.script * (each.finding == each.name), "case": sorted(each.case)}
+            for each in report.contracts
+        ],
         "contract_options": {name: repr(value) for name, value in report.options.items()},
+        "contract_pairs": list(report.pairs),
+        "contract_notes": list(table.notes if table else ()),
+        "arguments_not_varied": dict(report.not_varied),
+        "saved_models": {"own": saved, "earlier": earlier.get("saved", {})},
         "stale_failures": list(report.stale),
     }
 
 
+def _cases(result: Result) -> dict[str, list[str]]:
+    return {each["name"]: each["case"] for each in result.details.get("contract_outcomes", []) if "case" in each}
+
+
 def same_cases(setting: Setting, earlier: Result) -> Setting:
-    """The setting, made to run the cases of an earlier side."""
-    return setting
+    """The setting, made to run the rows of an earlier side first, and to load what that has saved."""
+    rows = {name: case for name, case in _cases(earlier).items() if name.startswith("pairs/")}
+    saved = earlier.details.get("saved_models", {}).get("own", {})
+    return setting.model_copy(update={EARLIER.name: {"rows": rows, "saved": saved} | setting[EARLIER]})
 
 
 def only_these(setting: Setting, names: Sequence[str], earlier: Result) -> Setting:
     """The setting, cut down to some contracts of an earlier side, and the one that shows whether it runs at all."""
-    return setting.model_copy(update={ONLY.name: sorted({"tables/plain", *map(glob.escape, names)})})
-
-
-def with_scripts(outcomes: list[dict[str, Any]]) -> list[str]:
-    """The broken contracts whose scripts are printed: all of a few, and of many the first of each family."""
-    broken = [outcome["name"] for outcome in outcomes if outcome["status"] == "broken"]
-    firsts = {name.partition("/")[0]: name for name in reversed(broken)}
-    return [name for name in broken if len(broken) <= FEW or name in firsts.values()]
+    cases, saved = _cases(earlier), earlier.details.get("saved_models", {}).get("earlier", {})
+    only = {name: cases.get(name) for name in ("tables/plain", *names)}
+    return setting.model_copy(update={EARLIER.name: {"only": only, "saved": saved}, SAVES.name: False})
 
 
 def _judge(result: Result, setting: Choices) -> Iterator[Check]:
-    outcomes = result.details.get("contract_outcomes", [])
-    if not outcomes:
-        yield Check("complete", "complete", False, "the record holds no outcomes of the contracts")
-    scripted = with_scripts(outcomes)
-    for outcome in outcomes:
-        name, status = outcome["name"], outcome["status"]
-        message = f"{name} {'holds' if status == 'holds' else 'is ' + status}: {outcome['detail']}".removesuffix(": ")
-        notes = tuple(outcome["script"].splitlines()) if name in scripted else ()
-        yield Check(f"contracts.{name}", name, status != "broken", message, outcome["gap"], outcome["tolerance"], notes)
+    """Each contract's own check is made by the gate."""
+    if not any(is_evidence(name, each["status"]) for name, each in result.readings.get("contracts", {}).items()):
+        yield undecided("complete", "no contract held: all were refused or skipped")
 
 
 def _panels(results: list[Result]) -> Iterator[Sheet]:
     outcomes = results[0].details.get("contract_outcomes", [])
-    rows = [
-        [each["name"], each["status"], each["detail"]] for each in outcomes if each["status"] in ("broken", "known")
-    ]
+    failing = [each for each in outcomes if each["status"] in ("broken", "known", "undecided")]
+    findings = (each for each in failing if each.get("finding") in (None, "", each["name"]))
+    rows = [[each["name"], each["status"], each["detail"]] for each in findings]
     if rows:
         yield Sheet("Contracts that fail", ["contract", "status", "why"], sorted(rows, key=lambda row: row[1]), names=3)
 
@@ -101,7 +122,7 @@ CONTRACTS = Measurement(
     meaning="Whether the public estimator keeps its contracts, on raw tables of their own.",
     tasks=TASKS,
     figures=tuple(Figure(f"contracts_{status}", f"contracts {words}") for status, words in COUNTED.items()),
-    options=(ONLY, KNOWN, KNOWN_FILE, SEARCH),
+    options=(ONLY, KNOWN, KNOWN_FILE, SEARCH, TIMEOUT, SAVES, EARLIER),
     readings=("contracts",),
     run=_check,
     judge=_judge,

@@ -1,7 +1,6 @@
 """What the contracts need to know of each package, found from an estimator's class."""
 
 from dataclasses import replace
-from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,11 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from tfmcert.contracts.contract import Task
 from tfmcert.contracts.known import Known, read_known
 from tfmcert.contracts.profile import Profile, as_profile
-from tfmcert.contracts.readers import quantiles_by_keyword
-from tfmcert.contracts.subject import packages_of, parameters, predict_parameters
 from tfmcert.errors import InputError, summary
+from tfmcert.estimator import Task, parameters
+from tfmcert.models.refits import adapter_of
 
 PACKAGES = ("tabdpt", "tabfm", "tabicl", "tabpfn")
 DISTRIBUTIONS = {"sklearn": "scikit-learn", "autogluon": "autogluon.tabular"}
@@ -22,11 +20,10 @@ KNOWN_FAILURES = Path(__file__).with_name("known.toml")
 
 
 def profile_of(estimator: Any, task: Task, declared: Any = None) -> Profile:
-    """That of the package from which it inherits, or what its interface shows, with what it and the caller declare."""
-    if package := next((name for name in PACKAGES if name in packages_of(estimator)), None):
-        profile = replace(import_module(f"{__name__}.{package}").profile(task), spans_releases=True)
-    else:
-        profile = _shown(estimator, task)
+    """That of the package's estimator from which it inherits, with what it and the caller declare."""
+    profile = Profile()
+    if (adapter := adapter_of(estimator)) and adapter.package in PACKAGES:
+        profile = replace(import_module(f"{__name__}.{adapter.package}").profile(estimator, task), spans_releases=True)
     for changes in (getattr(estimator, "tfmcert_profile", None), declared):
         profile = profile if changes is None else as_profile(changes, profile)
     return profile
@@ -40,7 +37,7 @@ def applying(entries: list[Known], estimator: Any, task: Task) -> list[Known]:
     """Those about the installed releases, for this estimator and those that it holds."""
     given = parameters(estimator)
     parts = [estimator, *(value for value in given.values() if hasattr(value, "fit"))]
-    modules = {name for part in parts for name in packages_of(part)}
+    modules = {kind.__module__.partition(".")[0] for part in parts for kind in type(part).__mro__}
     classes = {kind.__name__ for part in parts for kind in type(part).__mro__}
     return [
         entry
@@ -67,16 +64,3 @@ def _is_installed(entry: Known) -> bool:
         return not versions or versions.contains(metadata.version(entry.package or ""), prereleases=True)
     except (InvalidSpecifier, metadata.PackageNotFoundError) as error:
         raise InputError(f"known failures: cannot check the versions of {entry.package} ({summary(error)})") from error
-
-
-def _shown(estimator: Any, task: Task) -> Profile:
-    """A switch named for a cache is taken for a route, and quantiles are asked for in the usual ways."""
-    switches = {name: value for name, value in parameters(estimator).items() if isinstance(value, bool)}
-    profile = Profile(routes={name: {name: not value} for name, value in switches.items() if "cache" in name})
-    method = "predict_quantiles" if hasattr(estimator, "predict_quantiles") else "predict"
-    offered = predict_parameters(estimator, method)
-    keyword = next((name for name in ("quantiles", "alphas", "levels") if name in offered), None)
-    if task == "classification" or keyword is None:
-        return profile
-    output: dict[str, Any] = {"output_type": "quantiles"} if "output_type" in offered else {}
-    return replace(profile, quantiles=partial(quantiles_by_keyword, keyword=keyword, method=method, **output))

@@ -1,89 +1,55 @@
-"""TabFM's routes and options, from the source of tabfm 1.0."""
+"""What TabFM's signature does not say, from the source of tabfm 1.0."""
 
+import copy
+from functools import cache, partial
 from typing import Any
 
-from tfmcert.contracts import forms, frames, tables
-from tfmcert.contracts.contract import Contract, Task, Variant
-from tfmcert.contracts.families.queries import alone
-from tfmcert.contracts.families.tables import repeatable
+import torch
+
+from tfmcert.contracts.case import Variant
 from tfmcert.contracts.profile import PROMISES, Profile
-from tfmcert.contracts.subject import parameters
+from tfmcert.contracts.specimen import BUILD, weight_bytes
+from tfmcert.estimator import Task, parameters
+from tfmcert.models.model import Model
 
-# Fitting the default power transform takes longer than a miniature's prediction, so a preset's contracts alone do it.
-DEFAULT = Variant(as_given=("norm_methods",))
-CHEAP = dict(norm_methods="none")
-FIVE = dict(CHEAP, n_estimators=5)
-WORDS = (tables.missing, frames.mixed, frames.missing_words)
-"""It imputes and encodes only in data frames."""
+ACCEPTS = "unusual featureless frames series extension text dates names objects settings"
 
 
-def profile(task: Task) -> Profile:
-    extended = Variant(dict(FIVE, n_feature_crosses="sqrt", n_svd_features="sqrt"), table=WORDS)
-    weighted = Variant(dict(CHEAP, enable_nnls=True, num_folds_for_cv=2), table=WORDS)
-    fewer_rows = Variant(dict(CHEAP, max_num_rows=24), table=WORDS)
-    options: dict[str, Any] = {
-        "ensemble": Variant(as_given=("norm_methods", "n_estimators")),
-        **{f"norm-{name}": dict(norm_methods=name) for name in ("quantile", "quantile_rtdl", "robust")},
-        "unshuffled": dict(CHEAP, feat_shuffle_method="none"),
-        "outlier-threshold": dict(CHEAP, outlier_threshold=1.0),
-        "permuted-categories": Variant(dict(CHEAP, permute_categorical=True), table=WORDS),
-        "categories-by-frequency": Variant(dict(CHEAP, cat_encoder_mode="frequency"), table=WORDS),
-        "fewer-columns": Variant(dict(CHEAP, max_num_features=3), table=WORDS),
-        "fewer-rows": fewer_rows,
-        "crosses-and-svd": extended,
-        "weighted-members": weighted,
-        "one-validation-split": Variant(dict(weighted.options, min_rows_for_single_val_split=10)),
+def _network_for(task: Task) -> Any:
+    return Model("tabfm", "miniature", task=task).public_estimator(dtype="float32").model
+
+
+def profile(estimator: Any, task: Task) -> Profile:
+    weighted = dict(enable_nnls=True) if task == "regression" else dict(enable_nnls=True, average_logits=False)
+    options = {
+        "ensemble": Variant(as_given=("n_estimators",), learns=True, crossed=False),
+        "weighted-members": Variant(weighted, learns=True, cost=2),
     }
-    promises: dict[str, Any] = {promise: {} for promise in PROMISES if promise not in ("column-order", "class-order")}
-    sizes = {
-        "long": Variant(CHEAP, size=dict(rows=1030)),
-        "wide": Variant(CHEAP, size=dict(rows=24, columns=70)),
-    }
-    if task == "classification":
-        calibrated = dict(CHEAP, num_folds_for_cv=2, average_logits=False)
-        options |= {
-            "classes-in-order": dict(CHEAP, class_shift=False),
-            "averaged-probabilities": dict(FIVE, average_logits=False, softmax_temperature=0.5),
-            "temperature": dict(CHEAP, softmax_temperature=0.5),
-            "vector-calibration": dict(calibrated, multiclass_calibration_method="vector"),
-            "platt-calibration": Variant(
-                dict(calibrated, binary_calibration_method="platt"), table=(tables.two_classes,)
-            ),
-            "weighted-members": Variant(dict(weighted.options, average_logits=False), table=WORDS),
-            "one-validation-split": dict(calibrated, enable_nnls=True, min_rows_for_single_val_split=10),
-            "many-classes": Variant(CHEAP, size=dict(rows=80, classes=12)),
-        }
-        sizes["ten-classes"] = Variant(CHEAP, size=dict(rows=60, classes=10))
+    default = Variant(as_given=("n_estimators", "norm_methods"), learns=True, cost=16)
+    presets = {"default": default}
+    if weight_bytes(estimator) < 2**30:  # The package's loader casts the network, unless it is told not to.
+        as_loaded = cache(lambda: copy.deepcopy(estimator.model).to(torch.bfloat16))
+        presets["default-precision"] = Variant({"model": {BUILD: as_loaded}}, coarse=True, learns=True)
+    other_network = partial(_network_for, "classification" if task == "regression" else "regression")
     return Profile(
-        promises=promises,
-        accepts=(
-            "unusual",
-            "featureless",
-            "frames",
-            "series",
-            "extension",
-            "text",
-            "dates",
-            "names",
-            "objects",
-            "settings",
-        ),
-        routes={
-            "batches": Variant(dict(FIVE, batch_size=2), like=Variant(FIVE)),
-            "one-batch": Variant(dict(extended.options, batch_size=None), like=extended, table=WORDS),
-        },
+        promises=[promise for promise in PROMISES if promise not in ("column-order", "class-order")],
+        exceptions={"feature-scale": [], "label-shift": [], "label-scale": []},
+        accepts=ACCEPTS.split(),
         options=options,
-        sizes=sizes,
-        presets={"default": DEFAULT},
-        steady=Variant(dict(n_estimators=2, norm_methods=["none", "robust"])),
+        presets=presets,
+        values={
+            "norm_methods": ["none", "power", "quantile", "quantile_rtdl", "robust"],
+            "feat_shuffle_method": ["none"],
+            "outlier_threshold": [1.5],
+            "min_rows_for_single_val_split": [10],
+            "num_folds_for_cv": [3],
+        },
+        left_out={"use_amp": "it has no effect", "model": "it is the network"},
+        wrong_weights={"other-task": {"model": {BUILD: other_network}}},
+        sizes={"long": dict(rows=1030), "wide": dict(rows=24, columns=70), "ten-classes": dict(rows=60, classes=10)},
+        steady=Variant(dict(n_estimators=2, norm_methods=["none", "robust"], num_folds_for_cv=2)),
         plainest=Variant(dict(n_estimators=1, class_shift=False) if task == "classification" else dict(n_estimators=1)),
         stable=True,
         many_queries=4200,
         arguments=parameters,  # A clone would copy the network, which is one of them.
-        contracts=[
-            Contract("queries/alone/crosses-and-svd", alone, WORDS, variant=extended),
-            Contract("queries/alone/dates", alone, (frames.dates,)),
-            Contract("memory/global-seed/crosses-and-svd", repeatable, WORDS, variant=extended, rounding="none"),
-            Contract("memory/global-seed/fewer-rows", repeatable, (forms.frame,), variant=fewer_rows, rounding="none"),
-        ],
     )

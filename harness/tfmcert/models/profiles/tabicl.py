@@ -1,145 +1,85 @@
-"""TabICL's routes, options and outputs, from the source of tabicl 2.2."""
+"""What TabICL's signature does not say, from the source of tabicl 2.2."""
 
-import tempfile
-from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from tfmcert.contracts import frames
-from tfmcert.contracts.contract import Contract, Pair, Task, Variant
-from tfmcert.contracts.families.state import leaves_settings
+from tfmcert.contracts.case import Pair, Variant
+from tfmcert.contracts.inspections import inspection
 from tfmcert.contracts.profile import PROMISES, Profile
-from tfmcert.contracts.readers import quantiles_by_keyword
 from tfmcert.contracts.refusals import INPUTS
-from tfmcert.contracts.use import Use
-
-QUANTILES = partial(quantiles_by_keyword, keyword="alphas", output_type="quantiles")
-UNSHUFFLED = dict(norm_methods="none", feat_shuffle_method="none")
-# Fitting the default power transform takes longer than a miniature's prediction, so a preset's contracts alone do it.
-DEFAULT = Variant(as_given=("norm_methods",))
-CHEAP = dict(norm_methods="none")
-FIVE = dict(CHEAP, n_estimators=5)
+from tfmcert.contracts.relations import load_by_method, save_by_method
+from tfmcert.estimator import Task, constructor_defaults
+from tfmcert.models.weights import miniature_path
 
 
-class KeptWeights:
-    """Runs the package's loader once, and gives later estimators what it set."""
-
-    def __init__(self) -> None:
-        self.loaded: dict[str, Any] = {}
-
-    def __call__(self, estimator: Any) -> AbstractContextManager[Any]:
-        load = type(estimator)._load_model
-
-        def load_once(model: Any) -> None:
-            if not self.loaded:
-                before = dict(vars(model))
-                load(model)
-                self.loaded = {name: value for name, value in vars(model).items() if before.get(name) is not value}
-            vars(model).update(self.loaded)
-
-        return mock.patch.object(type(estimator), "_load_model", load_once)
-
-
-def output_types(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+def output_types(model: Any, Q: Any) -> Pair:
     """Each output is the same alone as among the others; the median is the middle quantile, and the mean their mean."""
-    model = use.fit(X, y)
-    names = ["quantiles", "median", "raw_quantiles", "mean"]
-    together = model.predict(Q, output_type=names)
-    found = [*(together[name] for name in names), together["quantiles"][:, 4], together["raw_quantiles"].mean(axis=1)]
-    expected = [*(model.predict(Q, output_type=name) for name in names), together["median"], together["mean"]]
-    return np.column_stack(found), np.column_stack(expected)
+    together = model.predict(Q, output_type=["quantiles", "median", "raw_quantiles", "mean"])
+    found = [together["median"], together["mean"], together["quantiles"][:, 4], together["raw_quantiles"].mean(axis=1)]
+    alone = [model.predict(Q, output_type=name) for name in ("median", "mean")]
+    return np.stack(found), np.stack(alone + alone)
 
 
-def variance(use: Use, X: Any, y: Any, Q: Any) -> Pair:
+def variance(model: Any, Q: Any) -> Pair:
     """With one member, the variance is that of the raw quantiles."""
-    outputs = use.fit(X, y).predict(Q, output_type=["variance", "raw_quantiles"])
+    outputs = model.predict(Q, output_type=["variance", "raw_quantiles"])
     return np.sqrt(np.abs(outputs["variance"])), outputs["raw_quantiles"].std(axis=1, ddof=1)
 
 
-def saved(use: Use, X: Any, y: Any, Q: Any, **saving: bool) -> Pair:
-    """An estimator that is saved and loaded gives the same answers."""
-    model = use.fit(X, y)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder, "model.pkl"), **saving)
-        assert [path.name for path in Path(folder).iterdir()] == ["model.pkl"], "saving left another file behind"
-        return use.ask(type(model).load(Path(folder, "model.pkl")), Q), use.ask(model, Q)
+def save_with_weights(model: Any, path: Path) -> None:
+    model.save(path, save_model_weights=True, save_training_data=not model.kv_cache)
+    assert list(path.parent.iterdir()) == [path], "saving left another file behind"
 
 
-def cache_switched_off(use: Use, X: Any, y: Any, Q: Any) -> Pair:
-    """A fit without a cache does not use that of an earlier fit."""
-    model = use.fit(X[::-1], y).set_params(kv_cache=False)
-    model.fit(X, y)
-    return use.ask(model, Q), use.usual(X, y, Q)
+def fine_tuning(arguments: Any, role: str) -> tuple[type, dict[str, Any]]:
+    import tabicl
+
+    if (kind := getattr(tabicl, f"FinetunedTabICL{role}", None)) is None:
+        raise ImportError("this release does not fine-tune")
+    shared = {name: value for name, value in arguments.items() if name in constructor_defaults(kind)}
+    members = {f"n_estimators_{stage}": 2 for stage in ("finetune", "validation", "inference")}
+    return kind, shared | members | dict(epochs=1, amp=False)
 
 
-def profile(task: Task) -> Profile:
-    uncached, cached = Variant(dict(kv_cache=False)), Variant(dict(CHEAP, kv_cache=True))
-    five = Variant(dict(FIVE, kv_cache=False))
-    options: dict[str, Any] = {
-        "ensemble": Variant(as_given=("norm_methods", "n_estimators")),
-        **{f"norm-{name}": dict(norm_methods=name) for name in ("quantile", "quantile_rtdl", "robust")},
-        **{f"shuffle-{name}": dict(FIVE, feat_shuffle_method=name) for name in ("none", "shift", "random")},
-        "outlier-threshold": dict(CHEAP, outlier_threshold=1.0),
-        "seed": dict(CHEAP, random_state=0),
-    }
+def profile(estimator: Any, task: Task) -> Profile:
+    is_regression, unshuffled = task == "regression", dict(norm_methods="none", feat_shuffle_method="none")
+    role, other_task = ("Regressor", "classification") if is_regression else ("Classifier", "regression")
     promises: dict[str, Any] = {promise: {} for promise in PROMISES}
     # With every rotation among its members, the ensemble is exactly symmetric under rotations.
-    promises["column-order"] = dict(CHEAP, feat_shuffle_method="shift", n_estimators=4)
-    sizes = {
-        "long": Variant(CHEAP, size=dict(rows=1030)),
-        "wide": Variant(CHEAP, size=dict(rows=24, columns=110)),
-    }
-    own = [
-        Contract("memory/saved/weights", saved, (), {"save_model_weights": True}, Variant(CHEAP), reloads=True),
-        Contract("memory/saved/cache-alone", saved, (), {"save_training_data": False}, cached),
-        Contract("memory/leaves-settings/jobs", leaves_settings, variant=Variant(dict(CHEAP, n_jobs=1))),
-        Contract(
-            "routes/kv-cache/switched-off", cache_switched_off, (), {}, cached, Variant(dict(CHEAP, kv_cache=False))
-        ),
+    rotated = dict(norm_methods="none", feat_shuffle_method="shift", n_estimators=4)
+    promises["column-order"] = rotated if is_regression else rotated | dict(class_shuffle_method="none")
+    promises["class-order"] = dict(unshuffled, class_shuffle_method="shift", n_estimators=3)
+    outputs = [
+        inspection("output-types", output_types, most_rows=3, cost=3, general=True),
+        inspection("variance", variance, implies=("n_estimators=1",), plan="alone"),
     ]
-    if task == "regression":
-        own += [
-            Contract("outputs/output-types/plain", output_types),
-            Contract("outputs/output-types/kv-cache", output_types, variant=cached),
-            Contract("outputs/variance", variance, variant=Variant(dict(n_estimators=1))),
-        ]
-    else:
-        promises["column-order"] |= dict(class_shuffle_method="none")
-        promises["class-order"] = dict(UNSHUFFLED, class_shuffle_method="shift", n_estimators=3)
-        options |= {
-            **{f"classes-{name}": dict(FIVE, class_shuffle_method=name) for name in ("none", "random", "latin")},
-            "averaged-probabilities": dict(FIVE, average_logits=False, softmax_temperature=0.5),
-            "temperature": dict(CHEAP, softmax_temperature=0.5),
-        }
-        sizes["ten-classes"] = Variant(CHEAP, size=dict(rows=60, classes=10))
-        sizes["many-classes"] = Variant(five.options, size=dict(rows=80, classes=12))
-    averaged = dict(FIVE, average_logits=False) if task == "classification" else FIVE
     return Profile(
         promises=promises,
-        accepts=INPUTS.keys() - {"repeated", "retyped", "untyped", "jumbled", "invalid", "reordered", "mixing"},
-        routes={
-            "kv-cache": Variant(dict(kv_cache=True), like=uncached),
-            "repr-cache": Variant(dict(CHEAP, kv_cache="repr"), like=Variant(dict(CHEAP, kv_cache=False))),
-            "batches": Variant(dict(FIVE, kv_cache=False, batch_size=2), like=five),
-            "one-batch": Variant(dict(FIVE, kv_cache=False, batch_size=None), like=five),
-            "kv-batches": Variant(
-                dict(averaged, kv_cache=True, batch_size=2), like=Variant(dict(averaged, kv_cache=False))
-            ),
-            "kv-mixed": Variant(dict(kv_cache=True), like=uncached, table=(frames.mixed, frames.missing_words)),
-            "offloaded": Variant(dict(CHEAP, offload_mode="cpu"), like=Variant(CHEAP)),
+        exceptions={"feature-scale": ["fine-tuned"], "label-shift": ["fine-tuned"], "label-scale": ["fine-tuned"]},
+        accepts=INPUTS.keys()
+        - {"repeated", "retyped", "untyped", "jumbled", "invalid", "reordered", "mixing", "durations"},
+        routes={"kv-cache": dict(kv_cache=True)},
+        options={
+            "ensemble": Variant(as_given=("n_estimators",), learns=True, crossed=False),
+            "norm-robust": Variant(dict(norm_methods="robust"), learns=True),
+            "shuffle-none": Variant(dict(feat_shuffle_method="none"), learns=True),
+            "fine-tuned": Variant(build=lambda arguments: fine_tuning(arguments, role), learns=True, cost=6),
         },
-        options=options,
-        sizes=sizes,
-        presets={"default": DEFAULT},
+        values={"outlier_threshold": [1.5]},
+        left_out={"inference_config*": "it is about memory on a GPU"},
+        wrong_weights={"other-task": dict(model_path=str(miniature_path("tabicl-v2", other_task)))},  # type: ignore[arg-type]
+        sizes={
+            "long": dict(rows=1030),
+            "wide": dict(rows=24, columns=110),
+            "ten-classes": dict(rows=60, classes=10),
+            "many-classes": dict(rows=80, classes=12),
+        },
         steady=Variant(dict(n_estimators=2, norm_methods=["none", "robust"], use_amp=False, use_fa3=False)),
         plainest=Variant(dict(n_estimators=1)),
         stable=True,
         many_queries=4200,
-        quantiles=QUANTILES if task == "regression" else None,
-        keep_weights=KeptWeights(),
-        contracts=own,
+        saving={"plain": (save_by_method, load_by_method), "weights": (save_with_weights, load_by_method)},
+        contracts=outputs if is_regression else (),
     )
