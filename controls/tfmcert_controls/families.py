@@ -56,7 +56,7 @@ class Family:
 
     @property
     def covariance(self) -> Array:
-        """Of the labels and targets over the whole family."""
+        """The covariance of the labels and targets over the whole family."""
         in_context = np.arange(ROWS + QUERIES) < ROWS
         return self.covariances.mean(0) + np.diag(self.outlier_rate * OUTLIER_SCALE**2 * in_context)
 

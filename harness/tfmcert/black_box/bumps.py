@@ -27,11 +27,11 @@ class BumpTest:
     floor: float
     """The larger response of two controls: an affine map, and one that is affine only on the manifold."""
     coupled_response: float
-    """Of a third control, in which the bumped labels interact."""
+    """The response of a third control, in which the bumped labels interact."""
     factor: float
     """`response` over `floor`."""
     single_response: float | None = None
-    """Of one ensemble member. For TabDPT that is one feature ordering."""
+    """The response of one ensemble member. For TabDPT that is one feature ordering."""
     complete_over_single: float | None = None
 
 

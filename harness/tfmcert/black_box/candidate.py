@@ -39,9 +39,9 @@ class Floors:
     least: float
     """Float32, a solver's stated tolerance, and any grid that the predictions lie on."""
     bfloat16: float
-    """In standardized units."""
+    """What bfloat16 would give on standardized labels."""
     raw_bfloat16: float
-    """In the labels' own units, where an offset takes up digits."""
+    """What it would give in the labels' own units, where an offset takes up digits."""
 
     @classmethod
     def of(cls, fit: Refitter, centre: float, scale: float) -> "Floors":
@@ -119,7 +119,7 @@ class Candidate:
     fit: Refitter
     contrast: Contrast
     all_values: Array
-    """Of all its test's contrasts, shape (contrasts, queries, columns)."""
+    """The values of every contrast of the same test, of shape (contrasts, queries, columns)."""
     floors: Floors
     limit: int
     """What `fit.fits` may reach."""
@@ -179,7 +179,7 @@ class Candidate:
         return Evidence(size, noise_floor(noise / np.sqrt(len(copies)), freedom, self.large.sum()))
 
     def about_mean(self, copies: Array, *, with_original: bool = False) -> Evidence:
-        """For copies so close that any difference between them is noise."""
+        """Judge copies that are so close that any difference between them is noise."""
         if len(copies) < MIN_COPIES:
             return self.nothing()
         noise, freedom = scatter(np.concatenate([[self.corners], copies]) if with_original else copies)

@@ -41,11 +41,11 @@ MAX_STEPS = 4
 FINE_STEPS = {"float64": (2.0**-32, 2.0**-40), "float32": (2.0**-19, 2.0**-24)}
 """A step that the precision just resolves, and the grid that the labels lie on, relative to the largest label."""
 LAST_BITS_STEP = 2.0**-48
-"""Relative too, and so small that it hardly ever changes a rounding to float32."""
+"""This relative step is so small that it hardly ever changes a rounding to float32."""
 COARSE_STEP = 2.0**-5
-"""In standard deviations of the labels."""
+"""The coarse nudge, in standard deviations of the labels."""
 COARSE_SHIFT = 2.0**-7
-"""Of the largest label, which is at least one step of bfloat16 in the labels' own units."""
+"""All labels shift by this part of the largest, which is at least one step of bfloat16 in their own units."""
 EVEN = np.arange(MAX_COPIES + 1.0)
 UNEVEN = EVEN + 0.3 * np.sin(2 * EVEN)
 """At unequal intervals, no staircase lies on a straight line."""
@@ -54,7 +54,7 @@ FAR = 4
 MIN_VALUES = 6
 """With fewer different labels, equal ones must part, or hardly a direction is left to move in."""
 FEATURE_STEP = 2.0**-5
-"""Relative. Fitted coefficients follow it only in part, and must still cross a step of bfloat16."""
+"""This step is relative. Fitted coefficients follow it only in part, and must still cross a step of bfloat16."""
 
 FLOAT64_SLOPES = (0.002, 100)
 """A smaller response to a fine nudge may come from the labels' mean alone, and a larger one is a jump."""
@@ -120,7 +120,7 @@ class Path:
 
     @property
     def assumed_floor(self) -> float:
-        """For a line too short to meet rounding as coarse as bfloat16, in raw units or in standardized ones."""
+        """A short line meets no rounding as coarse as bfloat16, so that is assumed, in raw or standardized units."""
         raw = ERRORS * BFLOAT16 * (abs(float(self.line.starts[0].mean())) + self.spread)
         return max(self._candidate.floors.bfloat16, raw)
 
@@ -298,7 +298,7 @@ def _rounded_share(candidate: Candidate, path: Path) -> Array:
 
 
 def _in_last_bits(candidate: Candidate, draw: Array) -> Evidence | None:
-    """For boosted trees, whose ties fall by float64's rounding. None if that is not what moves the estimator.
+    """Nudge the last bits, which decide a boosted tree's ties. Return None if they do not move the estimator.
 
     Randomness is ruled out too, since it would hide that a staircase is flat under so small a nudge.
     """

@@ -113,7 +113,7 @@ class Refitter:
 
     @contextmanager
     def tightened(self) -> Iterator[None]:
-        """With every `tol` divided by `TIGHTER`."""
+        """Divide every `tol` by `TIGHTER` inside the block."""
         loose = _tolerances(self.estimator)
         self.estimator.set_params(**{name: value / TIGHTER for name, value in loose.items()})
         ran_out = self.ran_out

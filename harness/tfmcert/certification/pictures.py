@@ -19,7 +19,7 @@ FAINT = 1e-4
 class Picture:
     name: str
     norm: float
-    """That of the whole matrix."""
+    """The norm of the whole matrix, and not only of the cells shown."""
     scale: float
     """`LEVELS` stands for this value."""
     cells: list[list[int]]

@@ -23,7 +23,7 @@ REARRANGING = (
 )
 """How the names of autograd's nodes begin, for operations that only move values."""
 MASKING = ("MaskedFill", "Where", "NanToNum", "Tril", "Triu", "Mul")
-"""And for those that may zero some of them."""
+"""How their names begin for operations that may set some values to zero."""
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class Mix:
     """Shape (queries,), zero after the first `count`."""
     count: int
     differences: FiniteDifferences
-    """Those of its gradient, along orthonormal directions times `stride`."""
+    """The differences of its gradient, along orthonormal directions times `stride`."""
     stride: float
 
     def first_differences(self, step: float | None = None) -> Array:

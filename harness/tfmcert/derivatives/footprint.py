@@ -24,7 +24,7 @@ result. They are generous, since the allocator wastes about as much again as the
 
 @dataclass
 class Footprint:
-    """Of the label-dependent part of a map or of one operation, in bytes."""
+    """The bytes taken by the label-dependent part of a map, or by one operation."""
 
     saved: int = 0
     """What autograd keeps for the backward pass."""
@@ -75,7 +75,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def native_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """In the layout that eager attention gives, so that the same views can follow either."""
+    """Attend with torch's kernel, in eager attention's layout, so that the same views can follow either."""
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).contiguous()
 
 

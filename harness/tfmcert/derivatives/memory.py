@@ -128,7 +128,7 @@ def require_room(g: LabelFunction, y: Tensor, requested: int | None, *, dense: b
 
 
 def plan_within_budget(g: LabelFunction, y: Tensor, order: Order, *, block_scores: bool) -> tuple[Program, Plan]:
-    """For a map whose whole graph does not fit."""
+    """Record a map whose whole graph does not fit, and cut it into blocks that do."""
     room = room_for_graphs(y)
     with explaining_no_replay(g, y, order), strict_arithmetic():
         if estimate(g, y).differentiates:

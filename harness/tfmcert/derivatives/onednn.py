@@ -35,7 +35,7 @@ def has_native_blas() -> bool:
 
 
 def suits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    """For the product of their last two axes."""
+    """Say whether oneDNN should take the product over their last two axes."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     large = min(rows, inner, columns) >= THIN and rows * inner * columns >= LARGE
     return large and is_faster() and left.is_cpu and left.dtype == right.dtype == torch.float32

@@ -59,7 +59,7 @@ class Reference:
     fresh_risk: float
     """With `in_sample_risk`, the ends of the bracket before their allowances."""
     fixed_risk: float
-    """Of the best fixed weights, which is exact."""
+    """The exact risk of the best fixed weights."""
     bayes_risk: float
 
     @property
@@ -134,7 +134,7 @@ def cached_reference(family: Family) -> Reference:
 
 
 def _digest(family: Family) -> str:
-    """Of the family and of the code that fits it, so that no change to either can find an old bound."""
+    """Hash the family and the code that fits it, so that no change to either can find an old bound."""
     digest = hashlib.sha256(np.append(family.covariances, family.outlier_rate).tobytes())
     for module in (sys.modules[__name__], families, optimal, synthetic):
         digest.update(inspect.getsource(module).encode())

@@ -56,9 +56,9 @@ class JointGain:
     ratio_interval: tuple[float, float]
     """A 99.9% interval over the tasks, widened by the bracket on the best map's risk."""
     fixed_ratio: float
-    """Of the best fixed weights."""
+    """The ratio of the best fixed weights."""
     bayes_ratio: float
-    """Of the Bayes predictor, which no model can beat."""
+    """The ratio of the Bayes predictor, which no model can beat."""
     separable_risk: tuple[float, float]
     """The bracket itself, in the squared units of a signal and noise of variance one."""
     tasks: int

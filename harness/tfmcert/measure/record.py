@@ -41,7 +41,7 @@ class Inputs(Stored):
     packages: dict[str, str]
     platform: str
     context_digest: str
-    """Of a table's context, features and labels alike. Of a test's own data, only the labels' order."""
+    """It covers the features and labels of a table's context, but only the labels' order of a test's own data."""
     options: dict[str, Any]
     features_digest: str | None = None
     dependencies: dict[str, str] = {}
@@ -55,7 +55,7 @@ class Inputs(Stored):
 
     @property
     def digest(self) -> str:
-        """Of the keys that are stored, so that an earlier format's digests still hold."""
+        """It covers only the keys that are stored, so that an earlier format's digests still hold."""
         stored = self.model_dump(include=self.model_fields_set)
         return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
@@ -83,7 +83,7 @@ class Result(Stored):
     details: dict[str, Any] = {}
     """Whatever else was measured and is not one number."""
     hessians: Any = Field(default=None, exclude=True, repr=False)
-    """With `save_hessians`, on their way to a file of their own."""
+    """The full Hessians, if `save_hessians` is set. They are stored in a file of their own."""
 
     def adding(self, values: Values, declared: Declared, kept: tuple[str, ...] = ()) -> "Result":
         """Numbers join the figures, what is `kept` the readings, and the rest the details."""

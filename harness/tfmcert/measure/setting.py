@@ -43,7 +43,7 @@ class Setting(Choices, Terms):
 
     @classmethod
     def of(cls, **fields: Any) -> "Setting":
-        """With our own errors, and a warning for each field that would change nothing."""
+        """Build a setting. Bad fields raise `InputError`, and each field that would change nothing gets a warning."""
         try:
             setting = cls(**fields)
         except ValidationError as error:

@@ -11,7 +11,7 @@ import torch
 from tfmcert.derivatives.evaluation import LabelFunction
 from tfmcert.derivatives.products import predictions_at
 from tfmcert.errors import InputError, summary
-from tfmcert.estimator import is_classifier, private_copy
+from tfmcert.estimator import is_classifier, private_copy, with_options
 from tfmcert.geometry.manifold import Array
 from tfmcert.measure.case import Case, Mapped, Provenance, Subject
 from tfmcert.measure.declarations import DERIVATIVES, TASKS, SubjectKind, Task
@@ -134,8 +134,8 @@ class Bare(Subject):
         if isinstance(self.source, type) or not hasattr(self.source, "fit"):
             return private_copy(partial(self.source, **self.options))
         try:
-            return private_copy(self.source).set_params(**self.options)
-        except (AttributeError, ValueError) as error:
+            return with_options(private_copy(self.source), self.options)
+        except (TypeError, ValueError) as error:
             raise InputError(f"the estimator does not take these options ({summary(error)})") from error
 
 

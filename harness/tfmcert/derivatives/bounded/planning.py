@@ -29,9 +29,9 @@ Crossing = tuple[Variable, int]
 @dataclass(frozen=True)
 class Block:
     span: range
-    """Of the program's instructions."""
+    """The positions of its instructions in the program."""
     inputs: dict[Crossing, bool]
-    """With whether derivatives pass through each."""
+    """What enters the block, and whether derivatives pass through each."""
     outputs: list[Crossing]
 
 
@@ -72,7 +72,7 @@ def plan(program: Program, order: Order, budget: int) -> Plan:
 
 
 def _crossing_bytes(program: Program) -> NDArray[np.float64]:
-    """For a cut before each instruction, and one at the end. It is infinite where no cut may be made.
+    """The bytes that cross a cut before each instruction, and at the end; infinity where no cut may be made.
 
     A cut gives each variable a storage of its own, so it must not part two views that a later write would join.
     """

@@ -50,7 +50,7 @@ class Instruction:
     """Flattened. A tensor among them is a constant."""
     structure: TreeSpec
     reads: dict[Variable, bool]
-    """With whether autograd was tracking each."""
+    """The variables that it reads, and whether autograd was tracking each."""
     with_grad: bool
     autocast: tuple[str, torch.dtype] | None
     results: dict[int, Variable] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Program:
     predictions: Tensor
     """What the map itself returned."""
     constant_bytes: int
-    """Of the constants that the map computed on the way, which the program keeps alive."""
+    """The size of the constants that the map computed on the way, which the program keeps alive."""
 
     @property
     def variables(self) -> list[Variable]:

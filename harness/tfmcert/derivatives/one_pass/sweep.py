@@ -40,7 +40,7 @@ class Split:
     group: int
     """Queries in one sweep."""
     blocks: int
-    """Of labels. Two of them make one sweep over all."""
+    """The labels are cut into this many blocks. Two blocks need only one sweep."""
 
     def width(self, n: int) -> int:
         return min(n, 2 * ceil(n / self.blocks))

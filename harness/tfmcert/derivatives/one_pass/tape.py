@@ -109,7 +109,7 @@ class Tape:
         self.gradients = labels.new_zeros(len(self._predictions), len(labels))
         """Shape (queries, n). A row is filled when its query is differentiated."""
         self.roundoff = recorder.roundoff
-        """That of the coarsest format that a label-dependent tensor had."""
+        """The roundoff of the coarsest format that a label-dependent tensor had."""
 
     def differentiate(self, queries: list[int]) -> None:
         """Give the curved entries their adjoints for these queries, by one ordinary backward pass for each."""

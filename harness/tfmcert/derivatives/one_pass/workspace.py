@@ -23,7 +23,7 @@ SMALL, ALIGNMENT = 2**20, 64
 SLACK = 1.25
 """A block may be this many times the size of the tensor in it."""
 ELEMENTS = 2**17
-"""Of a tangent, per matrix product, so that four queries' weighted copies of it stay in cache."""
+"""A matrix product takes this much of a tangent, so that four queries' weighted copies of it stay in cache."""
 STRIP = 64
 """A square is symmetric, so it is formed only from the diagonal rightwards, in strips of this many rows."""
 CPU_TILE, ACCELERATOR_TILE = 2**18, 2**24

@@ -30,7 +30,7 @@ def control_residuals(kind: str, X: Array, y: Array, X_query: Array, seed: int) 
 
 
 def plain_residuals(g: LabelFunction, labels: torch.Tensor) -> Residuals:
-    """For a small map in float64, which needs none of the engines."""
+    """Take the residuals of a small map in float64, which needs none of the engines."""
     slopes = torch.func.jacrev(g)
     return Residuals(torch.func.jacrev(slopes, chunk_size=256)(labels).numpy(), slopes(labels).numpy(), labels)
 

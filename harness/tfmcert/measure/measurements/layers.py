@@ -37,7 +37,7 @@ def _signs(count: int, axis: int) -> torch.Tensor:
 
 
 class Reading:
-    """Of a vector x that arrives in pieces: its size, its norm, and PROJECTIONS sums s_k = Σ_i ±x_i.
+    """The size, the norm and PROJECTIONS sums of a vector x that arrives in pieces, with s_k = Σ_i ±x_i.
 
     With x folded into rows of WIDTH, each sign is a row's times a column's. So E[(s_k - s'_k)²] = |x - x'|².
     """
