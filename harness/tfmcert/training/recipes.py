@@ -162,7 +162,7 @@ RECIPES = {
     "tabpfn-v3.5": Recipe(
         partial(_tabpfn_logits, task_type="regression"),
         _initialize_tabpfn_v3_5,
-        steps=7500,
+        steps=3000,
         gaussian=True,
         buckets=True,
         rough=True,
