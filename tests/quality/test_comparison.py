@@ -150,7 +150,7 @@ def test_a_classifier_is_worse_for_its_probabilities_or_its_classes_alone(new):
 
 
 def refuse(found):
-    raise ValueError("not this one")
+    raise ValueError("this table is not supported")
 
 
 FAULTS = [refuse, lambda found: 1 / 0, lambda found: sys.exit(0), lambda found: found * np.nan, lambda found: found[1:]]
@@ -172,7 +172,8 @@ def test_failures_of_the_old_side_are_left_out_and_told_but_a_shared_crash_canno
         found = compare_quality(old, new)
         assert found.verdict == "no-worse"
         assert "left out" in str(found)
-    assert compare_quality(crashing, crashing).verdict == "undecided"
+    misshapen = failing(lambda found: found + found[1:], lambda model: model.rows > 150)
+    assert [compare_quality(both, both).verdict for both in (crashing, misshapen)] == ["undecided"] * 2
     assert compare_quality(failing(refuse, lambda model: True), Linear()).verdict == "undecided"
 
 

@@ -7,9 +7,11 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_regressor
 
 from tfmcert import estimator
+from tfmcert.contracts.refusals import is_refusal
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import InputError, UnavailableError, summary
 from tfmcert.geometry.manifold import Array
@@ -56,8 +58,8 @@ class Scorer:
         except (Exception, SystemExit) as error:
             if is_exhausted(error):
                 raise UnavailableError("a side ran out of memory") from error
-            is_refusal = isinstance(error, ValueError | NotImplementedError)
-            return Answer(failure=type(error).__name__ if is_private else summary(error), is_refusal=is_refusal)
+            is_refused = is_refusal(error, ["missing"] if np.asarray(pd.isna(problem.X)).any() else [])
+            return Answer(failure=type(error).__name__ if is_private else summary(error), is_refusal=is_refused)
 
 
 def _regressor_losses(model: Any, problem: Problem) -> dict[str, float]:
