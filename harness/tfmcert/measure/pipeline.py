@@ -205,8 +205,9 @@ def _caveats(known: list[str], warn: Callable[[str], None]) -> Iterator[list[str
 
 def _result(case: Case, setting: Setting, progress: Progress) -> Result:
     wanted = case.wanted
-    method, stages = catalogue().methods[setting.method], iter(range(1 + len(wanted)))
-    case.progress = part(progress, next(stages), 1 + len(wanted))
+    method, count = catalogue().methods[setting.method], len(wanted) + (setting.method != "none")
+    stages = (part(progress, index, count) for index in range(count))
+    case.progress = silent if setting.method == "none" else next(stages)
     try:
         result = method.run(case)
     except AssumptionError as error:
@@ -220,7 +221,7 @@ def _result(case: Case, setting: Setting, progress: Progress) -> Result:
     for measurement in setting.planned:
         asked = measurement.name in wanted
         if asked or (case.subject.task in measurement.tasks and (case.for_gate or measurement.figures)):
-            case.progress = part(progress, next(stages), 1 + len(wanted)) if asked else silent
+            case.progress = next(stages) if asked else silent
             result = result.adding(measurement.run(case), measurement, measurement.readings)
     result = with_rounding(result, case)
     return result.adding(case.mapped.values, setting.kind) if "mapped" in vars(case) else result
