@@ -321,3 +321,39 @@ def test_sides_of_different_tasks_are_refused(cli, project, forked, grid):
     done = cli("compare toy:Toy", *(Path(f"{project.folder}@{project.commit(each)}") for each in files), "--grid", grid)
     assert done.code == 2
     assert "give sides of one task" in done.err
+
+
+READER = """
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import Ridge
+
+
+def read(column):
+    if column.dtype.kind == "M":
+        return column.dt.{part}
+    return column.astype(float).fillna({gap}) if column.dtype.kind in "biuf" else column.astype(str).str.len()
+
+
+class Toy(Ridge):
+    def fit(self, X, y):
+        return super().fit(self.numbers(X), y)
+
+    def predict(self, X):
+        return super().predict(self.numbers(X))
+
+    def numbers(self, X):
+        return np.nan_to_num(X.apply(read).to_numpy(float)) if isinstance(X, pd.DataFrame) else X
+"""
+
+
+def test_a_change_in_how_a_users_table_is_read_is_seen(cli, project, grid, forked, visits, tmp_path):
+    header, *rows = visits.read_text().splitlines()
+    visits.write_text("\n".join([header, *rows * 11]))
+    readers = (READER.format(part=part, gap=gap) for part, gap in [("day", 0), ("day", "0.0"), ("month", "0.0")])
+    sides = [Path(f"{project.folder}@{project.commit({'toy.py': reader})}") for reader in readers]
+    summary = tmp_path / "summary.md"
+    found = cli("compare toy:Toy", *sides, "--json --grid", grid, "--target cost --data", visits, "--markdown", summary)
+    same, changed = found.json["steps"]
+    assert (same["passed"], keys(changed["findings"])) == (True, ["contracts.data/plain"])
+    assert re.search(r"a sample of \d+ of the 330 rows of visits.csv", summary.read_text())

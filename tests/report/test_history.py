@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tfmcert.models.weights import resolve
-from tfmcert.report.history import LEAST_TIMED_STEP, History, steps
+from tfmcert.report.history import LEAST_TIMED_STEP, History, steps, without_shared_ending
 from tfmcert.store.folder import read_run
 
 NAN = float("nan")
@@ -27,6 +27,11 @@ def test_a_step_is_a_change_that_stands_out(values, expected):
 
 def test_timings_must_move_further():
     assert [steps([1, 1, late], LEAST_TIMED_STEP) for late in (1.2, 2)] == [[], [2]]
+
+
+def test_ticks_lose_the_ending_of_a_file_and_not_that_of_a_version():
+    assert without_shared_ending(["step-150-a.ckpt", "step-450-a.ckpt"]) == ["step-150", "step-450"]
+    assert without_shared_ending(["v2.0.0", "v2.1.0"]) == ["v2.0.0", "v2.1.0"]
 
 
 def test_a_folder_of_checkpoints_makes_a_curve(cli, grid, tmp_path):

@@ -118,7 +118,7 @@ def brief(outcome: GateOutcome, context: Context, scope: str = "", quality: Qual
         return Brief(outcome.exit_code, f"{VERDICTS[outcome.exit_code]}: the run is empty.")
     scope = scope or f"in {count(len(outcome.settings), 'setting')}"
     known = [record.inputs.weights for record in outcome.records if record.inputs]
-    weights = some(each.description for each in known if each.kind != "none")
+    weights = some((each.description for each in known if each.kind != "none"), 2)
     failed = sum(not finding.check.undecided for finding in outcome.findings)
     open_questions = count(len(outcome.findings) - failed, "question")
     found = {0: "no finding", 1: count(failed, "finding"), 3: f"{open_questions} left open"}[outcome.exit_code]

@@ -1,5 +1,6 @@
 """What changed over commits, releases or training steps, and every figure along them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -156,15 +157,18 @@ class History:
 
     def draw(self, name: str, axes: Axes) -> None:
         self._draw_quality(axes) if name == QUALITY else self._draw_figure(name, axes)
-        ticks = range(0, len(self.points), -(-len(self.points) // MAX_TICKS))
-        axes.set_xticks(ticks, [_short(self.points[tick], 24) for tick in ticks], rotation=35, ha="right")
+        labels, ticks = (
+            without_shared_ending(self.points),
+            range(0, len(self.points), -(-len(self.points) // MAX_TICKS)),
+        )
+        axes.set_xticks(ticks, [_short(labels[tick], 24) for tick in ticks], rotation=35, ha="right")
         axes.set_xlim(-0.3, len(self.points) - 0.7)
         axes.grid(axis="y", color="#eceef2")
 
     def _draw_figure(self, name: str, axes: Axes) -> None:
         legend = self.legend
         for series, values in self._values(name):
-            axes.plot(values, "o-", color=legend.get(series, GREY), markersize=3.5, label=one_line(series))
+            axes.plot(values, "o-", color=legend.get(series, GREY), markersize=3.5)
             for start, end in self._jumps(name, values):
                 colour = TONES[tone(name, values[start], values[end])]
                 axes.plot([start, end], values[[start, end]], color=colour, linewidth=5, alpha=0.55, zorder=1.9)
@@ -206,25 +210,17 @@ def _title(name: str) -> str:
     return f"{label} ({unit})" if unit else label
 
 
+def without_shared_ending(names: Sequence[str]) -> list[str]:
+    """That of a series of files, from its first word on. A version keeps its last number."""
+    endings = (names[0][word.start() :] for word in re.finditer(r"[-_.][A-Za-z]", names[0]))
+    shared = next((ending for ending in endings if all(name.endswith(ending) for name in names)), "")
+    return [name.removesuffix(shared) for name in names]
+
+
 def _short(text: str, length: int) -> str:
     """Subjects differ at their start, and paths at their end."""
     half = length // 2
     return one_line(text if len(text) <= length else f"{text[:half]}…{text[1 - half :]}")
-
-
-def chart(history: History, figures: Sequence[str] = ()) -> Figure:
-    """Some figures, or the leading ones, side by side in one picture."""
-    names = [name for name in figures or history.leading if name in history.names]
-    columns = min(3, len(names)) or 1
-    rows = -(-len(names) // columns) or 1
-    with rc_context(STYLE):
-        picture = Figure((3.8 * columns, 2.7 * rows + 0.5), layout="constrained")
-        for index, name in enumerate(names, start=1):
-            history.draw(name, picture.add_subplot(rows, columns, index, title=_title(name)))
-        lines = {str(line.get_label()): line for axes in picture.axes for line in axes.get_legend_handles_labels()[0]}
-        if 1 < len(lines) <= len(COLOURS):
-            picture.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
-    return picture
 
 
 def render_history(history: History, title: str, briefs: Mapping[str, Brief], problems: Sequence[str] = ()) -> str:
