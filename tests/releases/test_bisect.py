@@ -50,7 +50,7 @@ def test_only_what_failed_is_run_again(cli, project, toy, grid, forked):
     assert "fails: queries/alone/plain is broken" in done.out
     (setting,) = forked[-1].settings
     assert (setting["variant"], setting["method"]) == ("a", "none")
-    assert setting["only_contracts"] == ["queries/alone/plain", "tables/plain"]
+    assert set(setting["contracts_of_earlier_side"]["only"]) == {"queries/alone/plain", "tables/plain"}
 
 
 def test_a_crash_is_sought_like_any_failure_and_another_crash_is_not_it(cli, project, toy, grid, forked):

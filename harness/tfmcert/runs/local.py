@@ -46,7 +46,7 @@ def in_process(units: list[Unit], request: Request) -> Iterator[tuple[Unit, Atte
 
 def _shares(units: Sequence[Unit]) -> list[float]:
     """Roughly, each one's part of the whole time."""
-    efforts = [12 if CONTRACTS.name in u.setting.wanted else 3 if u.setting.method == "black-box" else 1 for u in units]
+    efforts = [15 if CONTRACTS.name in unit.setting.wanted else 1 for unit in units]
     return [effort / sum(efforts) for effort in efforts]
 
 
