@@ -20,7 +20,7 @@ lint: .venv/dev.stamp
 docs: .venv/dev.stamp
 	$(BIN)/python -m tfmcert_suites.reference > docs/figures.md
 
-# Once each, to show that they still run. docs/performance.md has the full forms.
+# Once each, to show that they still run. CONTRIBUTING.md has the full forms.
 benchmarks-quick: export OMP_NUM_THREADS = 1
 benchmarks-quick: .venv/dev.stamp
 	$(BIN)/pytest suites/tfmcert_suites/benchmarks --benchmark-max-time=0.1 --benchmark-min-rounds=1 --benchmark-columns=min

@@ -1,4 +1,4 @@
-"""What measuring one context gives. docs/formats.md describes how it is stored."""
+"""What measuring one context gives. docs/reference.md describes how it is stored."""
 
 import hashlib
 import json

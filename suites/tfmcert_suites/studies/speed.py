@@ -1,4 +1,4 @@
-"""`python -m tfmcert_suites.studies.speed`: the tables of docs/performance.md, with ratios taken within one run.
+"""`python -m tfmcert_suites.studies.speed`: the speeds in docs/evidence.md, with ratios taken within one run.
 
 Times are CPU seconds on one thread. Each row has a process of its own, so that the peak is its own too.
 """
