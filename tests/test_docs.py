@@ -48,7 +48,8 @@ def test_python_examples(code, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code", [*blocks("toml"), *(pytest.param(p.read_text(), id=p.stem) for p in sorted(ROOT.glob("docs/recipe/*.toml")))]
+    "code",
+    [*blocks("toml"), *(pytest.param(p.read_text(), id=p.stem) for p in sorted(ROOT.glob("docs/recipe/*.toml")))],
 )
 def test_grid_examples(code, tmp_path):
     (tmp_path / "grid.toml").write_text(code)
@@ -93,11 +94,16 @@ def test_links(page):
 
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert not [page.name for page in PAGES if page.name != "README.md" and f"]({page.relative_to(ROOT)})" not in readme]
+    assert not [
+        page.name for page in PAGES if page.name != "README.md" and f"]({page.relative_to(ROOT)})" not in readme
+    ]
 
 
 def test_the_source_names_only_pages_that_exist():
-    sources = [ROOT / "Makefile", *(file for top in ("harness", "suites", "controls") for file in ROOT.glob(f"{top}/**/*.py"))]
+    sources = [
+        ROOT / "Makefile",
+        *(file for top in ("harness", "suites", "controls") for file in ROOT.glob(f"{top}/**/*.py")),
+    ]
     named = {page for source in sources for page in re.findall(r"docs/[\w-]+\.md", source.read_text())}
     assert named
     assert not [page for page in named if not (ROOT / page).exists()]
