@@ -78,3 +78,8 @@ def test_a_history_names_its_eventful_steps_and_an_entry_that_no_step_uses(side,
     assert "from v2 to v3" in failed.verdict
     assert any('"long ago" no longer applies, and is removable' in note for note in whole.notes)
     assert releases.as_json(comparison)["removable"] == [{"reason": "long ago", "missing": "0123abcd"}]
+
+    sides = [side({"a": reading(at=at)}, label, failed.accept) for label, at in places.items()]
+    comparison = Comparison(sides, list(map(step, sides, sides[1:])))
+    whole, _ = releases.briefs(comparison, releases.step_briefs(comparison, COMPARING))
+    assert whole.answers == {"v2 -> v3": "passed; accepted a"}

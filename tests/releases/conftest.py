@@ -5,7 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
@@ -18,6 +18,9 @@ from tfmcert.compare.programs import Interpreter
 from tfmcert.compare.quality import Referee
 from tfmcert.measure.catalogue import catalogue
 from tfmcert.provenance import code
+from tfmcert.provenance.origins import version_of
+
+SHARED_VERSIONS = {name: metadata.version(name) for name in ("tfmcert", *code.NUMERICS)}
 
 
 @pytest.fixture(autouse=True)
@@ -136,10 +139,11 @@ def forked(monkeypatch):
     """Measures sides in forks of this process, which saves importing torch for each. Lists the jobs that it ran."""
     jobs = []
     # Each fork would otherwise spend most of its time on these imports, and on listing torch's dependencies.
-    for module in "tfmcert.models.profiles.checking", "torch._dynamo":
+    for module in "tfmcert.models.profiles.checking", "torch._dynamo", "sklearn.datasets":
         import_module(module)
     catalogue()
     monkeypatch.setattr(code._Walk, "require", lambda *_: None)
+    monkeypatch.setattr(code, "version_of", lambda name: SHARED_VERSIONS.get(name) or version_of(name))
 
     def enter(interpreter, desk, folder):
         os.chdir(interpreter.folder)

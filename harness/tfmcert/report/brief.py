@@ -68,6 +68,7 @@ class Brief:
     if_meant: str = ""
     accept: str = ""
     fixed: str = ""
+    accepted: str = ""
 
     def write_scripts(self) -> None:
         for item in self.items:
@@ -135,6 +136,7 @@ def brief(outcome: GateOutcome, context: Context, scope: str = "", quality: Qual
         _if_meant(outcome, context, accept),
         accept,
         some(causes(outcome, "fixed")),
+        some(f.check.key.removeprefix(contracts.KEY) for f in outcome.changed("accepted")),
     )
 
 

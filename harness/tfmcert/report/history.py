@@ -43,6 +43,8 @@ HEADLINES = (QUALITY, *HIGHER_IS_BETTER, *LOWER_IS_BETTER[:-2], "x_sep_share", "
 OF_THE_INSTRUMENT = ("floor", "products", "fits")
 """These say how tfmcert worked, and nothing of the model."""
 STANDS_OUT, LEAST_STEP, LEAST_TIMED_STEP, MAX_TICKS = 4, 0.01, 0.3, 12
+ROUNDING = 1e-6
+"""A figure that is zero but for rounding changes by much of itself, and by less than this."""
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -58,7 +60,9 @@ def steps(values: Sequence[float], least: float = LEAST_STEP) -> list[int]:
     found = []
     for index, change, size in changes:
         others = [other for position, other, _ in changes if position != index]
-        if change > least * size and (not least or change > STANDS_OUT * float(np.median(others or [0.0]))):
+        if change > max(least * size, ROUNDING) and (
+            not least or change > STANDS_OUT * float(np.median(others or [0.0]))
+        ):
             found.append(index)
     return found
 
@@ -115,7 +119,9 @@ class History:
 
     def is_flat(self, name: str) -> bool:
         series = [list(by_point.values()) for by_point in self.curves.get(name, {}).values()]
-        return name != QUALITY and all(np.ptp(x) <= _least_change(name) * np.abs(x).max() for x in series)
+        return name != QUALITY and all(
+            np.ptp(x) <= max(_least_change(name) * np.abs(x).max(), ROUNDING) for x in series
+        )
 
     def _values(self, name: str) -> Iterator[tuple[str, Any]]:
         for series, by_point in self.curves.get(name, {}).items():

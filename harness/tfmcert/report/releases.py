@@ -83,7 +83,8 @@ def briefs(comparison: Comparison, by_step: dict[str, Brief]) -> list[Brief]:
 
 def _in_a_line(step: Step, found: Brief) -> str:
     parts = [VERDICTS[found.exit_code].lower(), some(item.check.key.removeprefix("contracts.") for item in found.items)]
-    parts += [found.fixed and f"fixed {found.fixed}", f"quality {step.quality.verdict}" if step.quality else ""]
+    parts += [found.fixed and f"fixed {found.fixed}", found.accepted and f"accepted {found.accepted}"]
+    parts += [f"quality {step.quality.verdict}"] if step.quality else []
     return "; ".join(filter(None, parts))
 
 
