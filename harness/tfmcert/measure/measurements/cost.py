@@ -74,7 +74,8 @@ def _compare(baseline: Result, result: Result, setting: Choices) -> Iterator[Che
         over = f"{sum(change.ratio > limit for change in found)} of {len(found)} counts are over the limit of {limit:g}"
         # To accept the rise is to accept every count of both sides, each to about 1%.
         evidence = tuple(100 * log(max(side.total(), one.floor)) for one in found for side in (one.old, one.new))
-        yield Check(key, name, False, f"{_rise(worst, quantity)}, and {over}", worst.ratio, limit, evidence=evidence)
+        plainest = next(change for change in found if change.ratio >= 0.999 * worst.ratio)
+        yield Check(key, name, False, f"{_rise(plainest, quantity)}, and {over}", worst.ratio, limit, evidence=evidence)
 
 
 def _rise(change: Change, quantity: Quantity) -> str:
