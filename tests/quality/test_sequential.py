@@ -66,6 +66,11 @@ def test_a_gain_in_one_group_hides_no_loss_in_another():
     assert (found.verdict, found.change) == ("worse", pytest.approx(0.1))
 
 
+def test_groups_after_a_worse_one_are_only_glanced_at():
+    found = judge_quality([steady(2), steady(1.02, is_own=True)], Terms())
+    assert [(score.verdict, score.tasks) for score in found.scores] == [("worse", 12), ("undecided", 60)]
+
+
 def test_a_gain_is_undecided_if_a_side_could_not_go_on():
     found = judge_quality([steady(0.5, until=100)], Terms())
     assert found.verdict == "undecided"

@@ -19,6 +19,8 @@ BATCH = 12
 """The fewest tasks between two looks at the evidence."""
 IDENTICAL_TASKS = 28
 """So many with equal losses end the test. It takes two rounds of the built-in tables to reach them."""
+AFTER_WORSE = 60
+"""Once a group is worse the verdict cannot change, so the later ones get only enough tasks to show a large change."""
 ROUNDING = 1e-12
 SKILL = 0.8
 """A loss below this share of a constant forecast's shows that something was learned."""
@@ -73,8 +75,11 @@ class Terms:
 def judge_quality(groups: Sequence[Group], terms: Terms, progress: Progress = silent) -> Quality:
     """The groups share the chance of an error."""
     trials = [_Trial(group, terms, LEVEL / len(groups)) for group in groups]
+    budget = terms.budget
     for index, trial in enumerate(trials):
-        trial.run(part(progress, index, len(trials)))
+        trial.run(budget, part(progress, index, len(trials)))
+        if any(score.verdict == "worse" for score in trial.scores()):
+            budget = min(budget, AFTER_WORSE)
     # An estimator that is made for its user's columns takes no other table.
     bespoke = {trial.subject for trial in trials if trial.group.is_own and trial.compared}
     judged = [t for t in trials if t.group.is_own or t.compared or t.failure or t.subject not in bespoke]
@@ -99,8 +104,8 @@ class _Trial:
         self.left_out: Counter[str] = Counter()
         self.first_left_out = self.lone_distribution = ""
 
-    def run(self, progress: Progress) -> None:
-        tables, budget, deadline = self.group.tables, self.terms.budget, time.monotonic() + self.terms.seconds
+    def run(self, budget: int, progress: Progress) -> None:
+        tables, deadline = self.group.tables, time.monotonic() + self.terms.seconds
         size, done = len(tables) * math.ceil(BATCH / len(tables)), 0.0
         while not self.drawn or (self.drawn + size <= budget and time.monotonic() < deadline):
             numbers = list(range(self.drawn, self.drawn + size))
