@@ -83,3 +83,10 @@ def test_a_history_names_its_eventful_steps_and_an_entry_that_no_step_uses(side,
     comparison = Comparison(sides, list(map(step, sides, sides[1:])))
     whole, _ = releases.briefs(comparison, releases.step_briefs(comparison, COMPARING))
     assert whole.answers == {"v2 -> v3": "passed; accepted a"}
+
+
+def test_each_fixed_cause_is_named_once(side, reading):
+    causes = {"a": "a", "a/more": "a", "b": "b", "pairs/3": "c+d"}
+    about = {name: {"finding": cause} for name, cause in causes.items()}
+    old, new = side(dict.fromkeys(causes, reading("broken")), about=about), side(dict.fromkeys(causes, reading()))
+    assert said(old, new).fixed == "a, b, c+d"

@@ -203,3 +203,8 @@ def test_loading_what_the_old_side_saved_is_judged_anew_at_each_step(side, readi
 def test_sides_that_were_given_different_tables_do_not_pass(side, reading):
     old, new = (side({"data/plain": reading(inputs=digest)}) for digest in "ab")
     assert [step(old, other).exit_code for other in (old, new)] == [0, 3]
+
+
+def test_a_cause_that_is_gone_with_its_failure_is_not_missing(side, reading):
+    causes = {"asked": reading("broken"), "found": reading("broken", cause_only=True)}
+    assert [finding.check.name for finding in step(side(causes), side()).failures] == ["asked"]

@@ -1,5 +1,8 @@
 """`tfmcert bisect`, on a toy estimator."""
 
+import shlex
+from pathlib import Path
+
 import pytest
 
 from tfmcert.compare import bisection
@@ -48,6 +51,7 @@ def test_only_what_failed_is_run_again(cli, project, toy, grid, forked):
     done = cli("bisect toy:Toy --bad HEAD --good HEAD~2 --repo", project.folder, "--grid", grid)
     assert f"The first bad commit is {commits[1]}" in done.out
     assert "fails: queries/alone/plain is broken" in done.out
+    assert "queries/alone/plain" in Path(shlex.split(done.out.rpartition("there: ")[2])[1]).read_text()
     (setting,) = forked[-1].settings
     assert (setting["variant"], setting["method"]) == ("a", "none")
     assert set(setting["contracts_of_earlier_side"]["only"]) == {"queries/alone/plain", "tables/plain"}

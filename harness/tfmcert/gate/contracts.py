@@ -39,6 +39,11 @@ class Contract:
         return self.status in ("broken", "known")
 
     @property
+    def is_planned(self) -> bool:
+        """The smallest case of a failure is listed only where that fails, unless it was asked for itself."""
+        return self.name.startswith(PLANNED) or bool(self.reading.get("cause_only"))
+
+    @property
     def has_outputs(self) -> bool:
         return "outputs" in self.reading
 
@@ -154,7 +159,8 @@ def _changed(old: Contract | None, new: Contract, least: float, growth: float) -
     if new.fails and (worse := _worse(old, new, growth)):
         return new.check(False, worse, "worse")
     if old.status != new.status and not new.fails:
-        return replace(new.alone(), change="fixed", message=f"{new.name} was {old.status}, and now {_is(new.status)}")
+        message = f"{new.name} was {old.status}, and now {_is(new.status)}"
+        return replace(new.alone(), change="fixed", message=message, cause=old.alone().cause)
     return _outputs(old, new, least)
 
 
@@ -162,7 +168,7 @@ def _worse(old: Contract, new: Contract, growth: float) -> str | None:
     (old_kind, before), (kind, after) = old.failure, new.failure
     is_same_case = _same_case(old, new)
     if old_kind and kind and old_kind != kind:
-        return f"is broken in another way than before ({old_kind})"
+        return f"failed before with {old_kind!r}, and is now broken in another way"
     if is_same_case and not (old_kind and kind) and old.has_outputs != new.has_outputs:
         return "is broken in another way than before"
     if not is_same_case or before is None or (after is not None and after <= before * growth + OUTPUT_UNIT):
@@ -208,7 +214,7 @@ def _gone(before: dict[str, Contract], after: dict[str, Contract], chosen: list[
     for name, old in before.items():
         if name in after or old.status in ("refused", "skipped"):
             continue
-        is_asked = was_generated == is_generated and not name.startswith(PLANNED)
+        is_asked = was_generated == is_generated and not old.is_planned
         if is_asked and (not chosen or matches(name, chosen)):
             message = f"{name} was checked before, and is no longer offered"
             yield Check(KEY + name, name, False, message, measurement=MEASUREMENT, change="missing", cause="gone")

@@ -97,6 +97,9 @@ def _verdicts(outcome: GateOutcome) -> str:
         f"{new.verdict} (was {old.verdict})" if old.results and old.verdict not in (None, new.verdict) else new.verdict
         for old, new in pairs
     )
+    if not any("joint" in (old.results and old.verdict, new.verdict) for old, new in pairs):
+        before = ", nor was it before" if all(old.results for old, _ in pairs) else ""
+        return f"It is not shown to be{before}: the verdict is {' or '.join(map(str, verdicts))}."
     found = ", ".join(f"{verdict} in {count(number, 'setting')}" for verdict, number in verdicts.most_common())
     shares = [(old.figures.get("x_sep_share"), now) for old, new in pairs if (now := new.figures.get("x_sep_share"))]
     share = ""
@@ -106,10 +109,11 @@ def _verdicts(outcome: GateOutcome) -> str:
         share = f"; the {'mean ' * (len(shares) > 1)}X_sep share is {after}" + (
             f" (was {before})" if before != after else ""
         )
-    return f"{'Yes:' if set(verdicts) == {'joint'} else 'It is'} {found}{share}."
+    return f"{'Yes:' if set(verdicts) == {'joint'} else 'The verdict is'} {found}{share}."
 
 
 def causes(outcome: GateOutcome, change: str) -> list[str]:
     """The smallest case of each cause among the checks that changed so."""
     found = by_cause(finding for finding in outcome.checks if finding.check.change == change)
-    return [finding.check.key.removeprefix(contracts.KEY) for finding in found]
+    checks = (finding.check for finding in found)
+    return [c.cause if c.name.startswith(contracts.PLANNED) else c.key.removeprefix(contracts.KEY) for c in checks]

@@ -25,7 +25,7 @@ from tfmcert.report.text import count, figure, one_line, some
 Runs = Mapping[str, Sequence[SettingRun]]
 """By label, from the earliest to the latest."""
 
-COLOURS = ("#0072b2", "#e69f00", "#6b4c9a", "#56b4e9", "#8c6d31", "#cc79a7", "#1d2433")
+COLOURS = ("#0072b2", "#6b4c9a", "#e69f00", "#56b4e9", "#8c6d31", "#cc79a7", "#1d2433")
 GREY = "#b4bac6"
 TONES = {"good": "#1b8a4b", "bad": "#c8281e", "unsure": "#9a6700", "": "#5b6475"}
 QUALITY = "quality"
@@ -177,7 +177,7 @@ class History:
             axes.plot(values, "o-", color=legend.get(series, GREY), markersize=3.5)
             for start, end in self._jumps(name, values):
                 colour = TONES[tone(name, values[start], values[end])]
-                axes.plot([start, end], values[[start, end]], color=colour, linewidth=5, alpha=0.55, zorder=1.9)
+                axes.plot([start, end], values[[start, end]], color=colour, linewidth=3.5, zorder=2.1)
                 if not legend and len(axes.texts) < 3:
                     axes.annotate(_short(series, 40), (end, values[end]), fontsize=7, ha="right", va="bottom")
         if name.startswith("contracts_"):

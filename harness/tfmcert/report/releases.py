@@ -1,9 +1,11 @@
 """A comparison of releases, and a bisection: as briefs, JSON and a page."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tfmcert.compare.bisection import Bisection
@@ -36,11 +38,15 @@ def step_briefs(comparison: Comparison, context: Context) -> dict[str, Brief]:
         step.new: brief(
             step.outcome,
             replace(context, bisect=_bisecting(context.bisect, sides[step.old], sides[step.new])),
-            f"from {step.old} to {step.new}",
+            f"from {_spoken(step.old)} to {_spoken(step.new)}",
             step.quality,
         )
         for step in comparison.steps
     }
+
+
+def _spoken(label: str) -> str:
+    return "this folder" if label == os.curdir else label
 
 
 def _bisecting(command: Sequence[str], old: Measured, new: Measured) -> list[str]:
@@ -172,11 +178,12 @@ def _indented(outline: Outline) -> list[str]:
     return [line for depth, text in outline for line in (["", text] if depth == 0 else ["  " * depth + text])]
 
 
-def bisection_lines(found: Bisection) -> list[str]:
-    return _indented(_bisection_outline(found))
+def bisection_lines(found: Bisection, script: Path | None) -> list[str]:
+    """`script` reproduces the first of the failures."""
+    return _indented(_bisection_outline(found, script))
 
 
-def _bisection_outline(found: Bisection) -> Outline:
+def _bisection_outline(found: Bisection, script: Path | None) -> Outline:
     if found.doubt:
         yield 0, f"No commit can be blamed: {found.doubt}"
         return
@@ -194,6 +201,9 @@ def _bisection_outline(found: Bisection) -> Outline:
         yield from _listed(2, "fails", [finding for finding in broken if finding.setting == setting])
     if found.oldest_bad.first_layer:
         yield 1, f"first layer: {found.oldest_bad.first_layer}"
+    yield 0, f"Next: git show {found.oldest_bad.commit.short}"
+    if script:
+        yield 1, f"and, to reproduce it there: {shlex.join(['python', str(script)])}"
     if found.later:
         keys = list(dict.fromkeys(finding.check.key for finding in by_cause(found.later)))
         yield 0, f"Other commits broke {count(len(keys), 'more thing')}; follow one with --only:"

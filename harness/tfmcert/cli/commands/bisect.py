@@ -39,10 +39,12 @@ def bisect(
     as_json: o.Json = False,
 ) -> None:
     """Find the first commit that fails against a good one."""
-    from tfmcert.compare import bisection
+    from tfmcert.compare import bisection, cache
     from tfmcert.compare.measuring import Measurer
     from tfmcert.compare.repository import Repository
+    from tfmcert.gate.outcome import by_cause
     from tfmcert.report import releases as formats
+    from tfmcert.store.files import write_text
 
     job, repository = s.job_from(model, weights, grid, options, task, data, target, counts), Repository.around(repo)
     referee = partial(s.referee_from(margin, quality_budget, timeout), with_share=False)
@@ -52,5 +54,8 @@ def bisect(
     if as_json:
         print_json(formats.bisection_json(found))
     else:
-        say(*formats.bisection_lines(found))
+        text = next((one.check.script for one in by_cause(found.oldest_bad.broken) if one.check.script), "")
+        if script := cache.location("scripts", text).with_suffix(".py") if text else None:
+            write_text(script, text)
+        say(*formats.bisection_lines(found, script))
     raise typer.Exit(0 if found.commit else TfmcertError.exit_code)

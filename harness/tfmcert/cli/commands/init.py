@@ -1,5 +1,6 @@
 """`tfmcert init`."""
 
+import shlex
 from contextlib import chdir
 from pathlib import Path
 from typing import Annotated
@@ -35,4 +36,5 @@ def init(
     say(f"Wrote {GRID_PATH} and {WORKFLOW_PATH}.")
     if not tfmcert_source():
         say("Fill in TFMCERT at the top of the workflow with where pip should install tfmcert from.")
-    say("", "To try it here:", f"  tfmcert run {GRID_PATH} --out tfmcert-run", "  tfmcert gate tfmcert-run")
+    command = shlex.join(["tfmcert", "compare", model, ".@HEAD", ".", "--grid", str(GRID_PATH)])
+    say("", "To compare your edits with the last commit:", f"  {command}")
