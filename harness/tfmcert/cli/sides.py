@@ -65,7 +65,7 @@ def job_from(
         weights=weights and weights_from(weights, Path()),
         grid=grid and grid.absolute(),
         options=estimator_options(options),
-        task=task and task.lower(),
+        task=next((known for known in TASKS if task and known == task.lower()), None),
         data=None if data is None else table_fields(data, target, Path())["data"],
         target=target,
         counts=counts,

@@ -266,7 +266,7 @@ def _prepared(
     environment = Environment(Overlay(cache.made_once("environments", key, install)), distribution, folders)
     _refuse_releases(environment.added)
     for name, (_, reason) in REFUSED_RELEASES.items():
-        if environment.provides(name) and name not in map(canonicalize_name, environment.added):
+        if environment.provides(name) and name not in set(map(canonicalize_name, environment.added)):
             raise UnavailableError(f"its copy of {name} states no version, and {reason}")
     return environment
 

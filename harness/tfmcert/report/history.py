@@ -192,7 +192,8 @@ class History:
         for index, point in enumerate(self.points):
             if quality := self.qualities.get(point):
                 colour = TONES[QUALITY_TONES[quality.verdict]]
-                axes.vlines(index, *(100 * np.clip(quality.interval, -1, 1 + abs(quality.change))), colors=colour)
+                low, high = 100 * np.clip(quality.interval, -1, 1 + abs(quality.change))
+                axes.vlines(index, low, high, colors=colour)
                 axes.plot(index, 100 * quality.change, "o", color=colour)
 
 

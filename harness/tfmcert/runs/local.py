@@ -21,7 +21,7 @@ from tfmcert.measure.measurements.cost import COST
 from tfmcert.measure.pipeline import Bench, Request
 from tfmcert.measure.setting import Setting
 from tfmcert.models import registry
-from tfmcert.models.weights import files_of
+from tfmcert.models.calls import files_of
 from tfmcert.progress import between
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 from tfmcert.workers import Lost, Worker
