@@ -118,7 +118,7 @@ def _configured(estimator: Any, options: Options) -> Any:
 
 def _attempt(estimator: Any, size: Size, **counting: Any) -> _Attempt:
     X, X_query = np.vsplit(Stream(*size).normal(size.rows + size.queries, size.columns), [size.rows])
-    y = X[:, 0] + np.sin(2 * X[:, 1])
+    y: Any = X[:, 0] + np.sin(2 * X[:, 1])
     if is_classifier(estimator):
         y = y.argsort().argsort() * CLASSES // size.rows
     attempt = _Attempt()

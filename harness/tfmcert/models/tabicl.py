@@ -156,9 +156,11 @@ def _load_kept(kept: KeptWeights, load_model: Callable[[Any], None], estimator: 
             loaded[name] = vars(self)[name] = value
 
         watched = type(type(estimator).__name__, (type(estimator),), {"__getattribute__": read, "__setattr__": write})
-        vars(stand_in := object.__new__(watched)).update(vars(estimator))
+        stand_in: Any = object.__new__(watched)
+        vars(stand_in).update(vars(estimator))
         load_model(stand_in)
         return loaded
 
     options = tuple((name, repr(vars(estimator).get(name))) for name in sorted(_LOADING_OPTIONS))
-    vars(estimator).update(kept.load((type(estimator), stamp(estimator.model_path), options), load))
+    key: tuple[Any, ...] = type(estimator), stamp(estimator.model_path), options
+    vars(estimator).update(kept.load(key, load))

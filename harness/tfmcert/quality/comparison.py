@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 from rich.console import Console
@@ -20,7 +20,7 @@ from tfmcert.quality.scoring import Scorer
 from tfmcert.quality.tasks import Problems
 from tfmcert.quality.trial import Answer, Group, Terms, judge_quality
 
-Source = str | Path | pd.DataFrame
+Source: TypeAlias = str | Path | pd.DataFrame
 
 
 def compare_quality(

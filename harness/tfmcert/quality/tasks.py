@@ -42,7 +42,7 @@ def _smooth(stream: Stream, X: Array) -> Array:
 
 
 def _steps(stream: Stream, X: Array) -> Array:
-    return _linear(stream, X[:, :4] > 0.5 * stream.normal(X[:, :4].shape[1]))
+    return _linear(stream, np.heaviside(X[:, :4] - 0.5 * stream.normal(X[:, :4].shape[1]), 0))
 
 
 def _generated(family: str, classify: bool, stream: Stream, rows: int) -> tuple[Array, Array]:
@@ -72,7 +72,7 @@ def _generated(family: str, classify: bool, stream: Stream, rows: int) -> tuple[
 
 
 @cache
-def _installed(name: str) -> tuple[Array, Array]:
+def _installed(name: str) -> tuple[Array, Any]:
     frame = EMBEDDED[name]()
     target = frame.iloc[:, -1]
     labels = target.to_numpy(float) if target.dtype.kind == "f" else pd.factorize(target, sort=True)[0]
