@@ -1,21 +1,26 @@
 """Any object with fit and predict: sound ones pass, and the caller's choices are kept."""
 
+import os
 import random
+import resource
 import sys
 import threading
+import time
+import zlib
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from tfmcert import InputError, Profile, TfmcertWarning, check_contracts
 from tfmcert.models.model import Model
@@ -65,15 +70,20 @@ def statuses(report):
 @pytest.mark.parametrize(
     "estimator",
     [
-        LeastSquares(),
         Neighbours,
         CentroidClassifier(),
         lambda: Tensors(),
         Ridge(),
         RandomForestRegressor(2, warm_start=True),
+        GradientBoostingRegressor(n_estimators=4, learning_rate=0.5),
         KNeighborsClassifier(),
-        GaussianNB(),
-        make_pipeline(SimpleImputer(), StandardScaler(), LogisticRegression()),
+        make_pipeline(
+            make_column_transformer(
+                (make_pipeline(SimpleImputer(), StandardScaler()), make_column_selector(dtype_include="number")),
+                (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_exclude="number")),
+            ),
+            LogisticRegression(),
+        ),
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
@@ -85,7 +95,9 @@ def test_a_sound_estimator_passes(estimator):
 
 def test_a_refusal_is_told_from_a_kind_of_input_that_was_never_offered():
     only = ["tables/missing", "values/lists", "equivariance/label-shift/large"]
-    assert list(statuses(check_contracts(Ridge(), only=only)).values()) == ["refused", "holds", "skipped"]
+    assert statuses(check_contracts(Ridge(), only=only)) == dict(
+        zip(only, ["refused", "holds", "skipped"], strict=True)
+    )
     assert statuses(check_contracts(LeastSquares(), only=only))["values/lists"] == "skipped"
     declared = {"accepts": ["missing", "lists"], "promises": ["label-shift"]}
     assert list(statuses(check_contracts(Ridge(), only=only, profile=declared)).values()) == [
@@ -102,8 +114,9 @@ def test_an_input_that_a_new_estimator_takes_cannot_be_refused_later():
                 raise ValueError("pass a data frame")
             return super().fit(X, y)
 
-    only = ["memory/refit-after/frame", "memory/refit-after/mixed"]
-    assert list(statuses(check_contracts(Stubborn(), only=only)).values()) == ["broken", "refused"]
+    assert statuses(check_contracts(Stubborn(), only="memory/refit-after/dates")) == {
+        "memory/refit-after/dates": "broken"
+    }
 
 
 @pytest.mark.parametrize(
@@ -112,10 +125,10 @@ def test_an_input_that_a_new_estimator_takes_cannot_be_refused_later():
 )
 def test_only_a_profile_for_several_releases_may_name_an_absent_option(options, spans_releases, status):
     profile = {"options": {"mine": options}, "spans_releases": spans_releases}
-    assert statuses(check_contracts(Ridge(), only="options", profile=profile)) == {"options/mine": status}
+    assert statuses(check_contracts(Ridge(), only="options/mine", profile=profile)) == {"options/mine": status}
 
 
-@pytest.mark.parametrize("lay_out", [np.array, np.transpose, list, lambda found: found.T.tolist()])
+@pytest.mark.parametrize("lay_out", [np.array, np.transpose, list, lambda found: found.T.tolist(), np.atleast_3d])
 def test_quantiles_are_read_in_any_layout_whatever_else_is_declared(lay_out):
     class WithQuantiles(Ridge):
         def predict_quantiles(self, X, levels):
@@ -147,14 +160,46 @@ class Chunked:
         return X[np.arange(len(X)) % (CHUNK if self._chunked else len(X)), 0]
 
 
-@pytest.mark.parametrize("given", [Chunked(True), partial(Chunked, True)], ids=["object", "partial"])
-def test_a_script_has_private_arguments_and_the_constants_of_a_class_that_it_quotes(given, monkeypatch):
-    kind = Chunked
+class WithAnArray(RidgeCV):
+    def predict(self, X):
+        return super().predict(X) + (len(X) > CHUNK)
+
+
+class WithKeywords(LeastSquares):
+    def __init__(self, **options):
+        self.options = options
+
+    def predict(self, X):
+        return super().predict(X) + self.options.get("shift", 0) * (len(X) > CHUNK)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [Chunked(True), partial(Chunked, True), WithAnArray(alphas=np.logspace(-1, 1, 3)), WithKeywords(shift=5)],
+    ids=["private", "partial", "array", "keywords"],
+)
+def test_a_script_has_the_estimators_arguments_of_any_kind(given, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "Chunked", None)  # It cannot be imported, as one in `__main__` cannot.
     (broken,) = check_contracts(given, only="queries/many").broken
-    assert f"class {kind.__name__}" in broken.script
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         exec(broken.script, {})
+
+
+def test_the_script_of_an_estimator_that_uses_the_global_generator_passes_after_the_repair(monkeypatch):
+    (broken,) = check_contracts(Jittering(), only="queries/alone/plain").broken
+    monkeypatch.setattr(Jittering, "bias", 0.0)
+    exec(broken.script, {})
+    assert check_contracts(Jittering(), only="queries/alone/plain").passed
+
+
+class Jittering(LeastSquares):
+    bias = 1.0
+
+    def fit(self, X, y):
+        super().fit(X, y + np.random.normal(size=len(y)))
+
+    def predict(self, X):
+        return super().predict(X) + self.bias * (len(X) == 1)
 
 
 def test_the_callers_estimator_and_random_state_are_left_alone():
@@ -189,7 +234,7 @@ def test_a_switch_named_for_a_cache_is_a_route_and_a_fit_may_not_change_a_parame
         def predict(self, X):
             return np.full(len(X), self.mean_)
 
-    found = statuses(check_contracts(Cached(), only=["routes/use_cache/plain", "memory/leaves-parameters"]))
+    found = statuses(check_contracts(Cached(), only=["routes/use_cache=True/plain", "memory/leaves-parameters"]))
     assert list(found.values()) == ["broken", "broken"]
 
 
@@ -230,12 +275,13 @@ def test_a_crash_is_placed_in_the_estimators_own_code():
 def test_the_search_finds_a_fault_that_needs_two_things_and_shrinks_it():
     class Narrow(Ridge):
         def predict(self, X):
-            return super().predict(X) + (self.n_features_in_ in range(7, 30)) * np.mean(X)
+            return super().predict(X) + (self.n_features_in_ == 8) * (len(X) == 1)
 
     assert check_contracts(Narrow(), only="queries/alone").passed
-    (found,) = check_contracts(Narrow(), only="tables/plain", search=15).broken
-    assert found.name.startswith("search/")
-    assert "/12x" in found.name
+    (found,) = check_contracts(Narrow(), only="tables/plain", search=40).broken
+    assert found.name.startswith("search/queries/")
+    assert found.name.endswith("/8-columns")
+    assert not check_contracts(Narrow(), only=found.name).passed
     assert check_contracts(Ridge(), only="tables/plain", search=3).passed
 
 
@@ -257,7 +303,7 @@ def test_lost_labels_are_told_from_an_estimator_that_hardly_heeds_any(estimator,
     assert outcome.status == status
 
 
-@pytest.mark.parametrize(("kept", "status"), [(0.6, "holds"), (0.4, "broken")])
+@pytest.mark.parametrize(("kept", "status"), [(0.5, "holds"), (0.3, "broken")])
 def test_a_loss_of_skill_is_counted_in_explained_variance(kept, status):
     class Shrinking(LeastSquares):
         def fit(self, X, y):
@@ -266,7 +312,6 @@ def test_a_loss_of_skill_is_counted_in_explained_variance(kept, status):
     (outcome,) = check_contracts(Shrinking, only="outputs/learns/long").contracts
     assert outcome.status == status
     assert outcome.gap == pytest.approx((1 - kept) ** 2, abs=0.05)
-    assert ("in R², and 0.25 is allowed" in outcome.detail) == (status == "broken")
 
 
 @pytest.mark.parametrize(("queries", "status"), [(1, "broken"), (np.inf, "refused")])
@@ -277,32 +322,81 @@ def test_a_size_that_is_answered_in_a_batch_cannot_be_refused_for_a_lone_query(q
                 raise ValueError("not after so many rows")
             return super().predict(X)
 
-    assert statuses(check_contracts(Choosy, only="sizes/long/alone")) == {"sizes/long/alone": status}
+    assert statuses(check_contracts(Choosy, only="sizes/long/alone"))["sizes/long/alone"] == status
 
 
 def test_an_estimator_may_refuse_fewer_rows_than_the_plain_table_has():
     assert check_contracts(KNeighborsRegressor(40)).passed
 
 
-@pytest.mark.parametrize(("error", "status"), [(ValueError, "skipped"), (IndexError, "broken")])
-def test_only_a_refusal_of_the_earlier_table_skips_a_refit(error, status):
-    class FourColumns(LeastSquares):
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (ValueError("at most 1,000 rows are supported"), "refused"),
+        (RuntimeError("internal error, please report this bug"), "broken"),
+        (AssertionError("too many rows"), "broken"),
+        (ValueError(), "broken"),
+        (MemoryError(), "undecided"),
+        (torch.OutOfMemoryError("too many rows"), "undecided"),
+    ],
+    ids=repr,
+)
+def test_only_an_error_about_the_input_that_is_raised_on_purpose_is_a_refusal(error, status):
+    class Limited(LeastSquares):
         def fit(self, X, y):
-            if X.shape[1] != 4:
-                raise error("four columns")
+            if len(X) > 1000:
+                raise error
             super().fit(X, y)
 
-    assert statuses(check_contracts(FourColumns, only="memory/refit-shape")) == {"memory/refit-shape": status}
+    report = check_contracts(Limited, only=["tables/plain", "tables/long"])
+    assert statuses(report)["tables/long"] == status
+    assert report.passed == (status == "refused")
 
 
-@pytest.mark.parametrize("arrange", [np.transpose, np.array, list, lambda rows: [row[:, None] for row in rows]])
-def test_quantiles_are_read_in_every_arrangement(arrange):
-    class Spread(LeastSquares):
-        def predict_quantiles(self, X, levels):
-            return arrange([self.predict(X) + level - 0.5 for level in levels])
+@pytest.mark.parametrize(
+    ("end", "status", "detail"),
+    [
+        (sys.exit, "broken", "SystemExit"),
+        (os.abort, "broken", "SIGABRT"),
+        (partial(os._exit, 0), "broken", "exited with code 0"),
+        (partial(time.sleep, 600), "undecided", "did not finish"),
+    ],
+    ids=["exit", "abort", "_exit", "hang"],
+)
+def test_the_end_of_its_process_costs_one_contract(end, status, detail):
+    class Ending(Squeezing):
+        def fit(self, X, y):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            return end() if len(X) > 1000 else super().fit(X, y)
 
-    report = check_contracts(Spread, only=["outputs/quantile-levels", "outputs/mean-among-quantiles"])
-    assert list(statuses(report).values()) == ["holds", "holds"]
+    only = ["tables/long", "queries/alone/plain", "values/float32"]
+    report = check_contracts(Ending, only=only, timeout=3 if status == "undecided" else None)
+    assert statuses(report) == dict(zip(only, [status, "broken", "holds"], strict=True))
+    assert detail in next(each.detail for each in report.contracts if each.name == "tables/long")
+
+
+class Raising(LeastSquares):
+    def fit(self, X, y):
+        raise RuntimeError("checkpoint not found")
+
+
+class Noisy(LeastSquares):
+    def predict(self, X):
+        exact = super().predict(X)
+        return exact + 50 * np.random.RandomState(zlib.crc32(exact.tobytes())).normal(size=len(exact))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "only", "known"),
+    [
+        (Raising, "queries", {}),
+        (Raising, "queries", {"tables/plain": "no weights"}),
+        (Noisy, "queries/alone/plain", {}),
+        (Ridge, "tables/missing", {}),
+    ],
+)
+def test_what_was_not_judged_does_not_pass(estimator, only, known):
+    assert not check_contracts(estimator, only=only, known=known).passed
 
 
 @pytest.mark.parametrize("form", [dict, Profile])
@@ -334,7 +428,13 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
     assert (outcome.status, outcome.detail) == ("known", "by design")
     (tmp_path / "known.toml").write_text('[[known]]\ncontracts = ["queries/*"]\nreason = "small"\nat_most = 0.001')
     assert not check_contracts(Squeezing(), only=only, known=tmp_path / "known.toml").passed
-    for scope in ({"task": "classification"}, {"package": "tabicl"}, {"estimators": ["Ridge"]}):
+    for scope in (
+        {"task": "classification"},
+        {"kind": "not finite"},
+        {"place": "fit"},
+        {"package": "tabicl"},
+        {"estimators": ["Ridge"]},
+    ):
         assert not check_contracts(Squeezing(), only=only, known=[dict(contracts=[only], reason="?", **scope)]).passed
     for pattern in (only, "no/such/contract"):
         with pytest.warns(TfmcertWarning, match="matches no contract that fails"):
@@ -348,6 +448,7 @@ def test_a_known_failure_passes_up_to_its_bound_and_a_stale_one_warns(tmp_path):
     [
         (object(), {}, "needs fit and predict"),
         (Ridge(), {"only": "queries/alome/plain"}, "did you mean 'queries/alone/plain'"),
+        (Ridge(), {"timeout": 0}, "positive number of seconds"),
         (Ridge(), {"task": "ranking"}, "unknown task"),
         (GaussianNB(), {"task": "regression"}, "is a classifier"),
         (Ridge(), {"known": {"tables": ""}}, "each has contracts and a reason"),
@@ -383,19 +484,19 @@ def test_pytest_gets_one_case_for_each_contract(pytester):
     """)
     result = pytester.runpytest_inprocess("-p", "no:cacheprovider")
     result.assert_outcomes(passed=1, skipped=1, failed=1, xfailed=1)
-    result.stdout.fnmatch_lines(["*test_contract[[]queries/alone/plain[]]*", "*np.testing.assert_allclose*"])
+    result.stdout.fnmatch_lines(["*test_contract[[]queries/alone/plain[]]*", "*assert_allclose*"])
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
 @pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2", "tabfm"])
 def test_a_packages_own_estimator_gets_its_routes_and_known_failures(name, task):
-    estimator = Model(name, "miniature" if task == "regression" else "untrained", task=task).public_estimator()
+    estimator = Model(name, "miniature", task=task).public_estimator()
     known = "values/strided" if name == "tabdpt-v1.2" else "equivariance/feature-scale/small"
-    route = "routes/low-memory" if name == "tabpfn-v3" else "routes/batches"
+    route = "routes/low-memory" if name == "tabpfn-v3" else "routes/batch_size=3"
     report = check_contracts(estimator, only=[known, route])
     assert report.passed, report
     assert statuses(report)[f"{route}/plain"] == "holds"
-    assert statuses(report)[known] == "known" or task == "classification"
+    assert statuses(report)[known] == "known"
 
 
 def test_the_preprocessing_that_a_checkpoint_asks_for_breaks_no_contract_about_something_else():

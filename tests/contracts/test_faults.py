@@ -1,5 +1,6 @@
 """Small estimators with one fault each, and the contract that must catch it."""
 
+import builtins
 import inspect
 import logging
 import os
@@ -17,8 +18,8 @@ from tfmcert.contracts.ambient import isolated, settings
 from tfmcert.contracts.case import Variant
 from tfmcert.contracts.judge import Judge
 from tfmcert.contracts.profile import PROMISES
-from tfmcert.contracts.refusals import INPUTS
 from tfmcert.contracts.recording import program
+from tfmcert.contracts.refusals import INPUTS
 from tfmcert.models.profiles.checking import check_contracts, specimen_for, suite_for
 
 
@@ -459,9 +460,7 @@ def test_a_fault_breaks_its_contract_and_its_script_fails_until_the_repair(name,
     outcome = {each.name: each for each in check_contracts(faulty(), only=contract).contracts}[contract]
     assert (outcome.status, bool(outcome.script)) == ("broken", True), outcome
     SHARED.clear()
-    with pytest.raises(
-        Exception, check=lambda e: type(e).__name__ == (outcome.kind if outcome.crashed else "AssertionError")
-    ):
+    with pytest.raises(getattr(builtins, outcome.kind) if outcome.crashed else AssertionError):
         run(outcome.script)
     SHARED.clear()
     monkeypatch.setitem(globals(), name, faulty.__base__)

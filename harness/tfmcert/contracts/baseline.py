@@ -33,7 +33,8 @@ def reading(outcome: Outcome) -> dict[str, Any]:
         kept |= {"outputs": list(outcome.outputs), "leeway": float(f"{outcome.leeway:.2g}")}
     if outcome.status in ("broken", "known"):
         kept["failure"] = {"kind": outcome.kind, "size": outcome.size}
-    return kept | ({"as_format_2": True} if outcome.as_format_2 else {})
+    marks = dict(as_format_2=outcome.as_format_2, cause_only=outcome.is_a_cause_only, instead_of=outcome.instead_of)
+    return kept | {name: mark for name, mark in marks.items() if mark}
 
 
 def is_evidence(name: str, status: str) -> bool:
@@ -41,8 +42,8 @@ def is_evidence(name: str, status: str) -> bool:
     return status in ("holds", "broken") or (status == "known" and name != PLAIN)
 
 
-_SAME_TABLES = """missing missing-in-every-row empty-column nearly-empty constant-column constant-in-context all-constant
-    duplicates discrete outliers beyond-float32 infinite mixed one-row two-rows few-rows one-column plain"""
+_SAME_TABLES = """missing missing-in-every-row empty-column nearly-empty constant-column constant-in-context plain
+    all-constant duplicates discrete outliers beyond-float32 infinite mixed one-row two-rows few-rows one-column"""
 _SAME_FORMS = "object fortran-order strided read-only lists frame series float32 shuffled-index repeated-index"
 _WITH_QUANTILES = """tables/negative tables/sorted-by-label tables/constant-labels tables/outlying-labels
     tables/mostly-zero-labels tables/two-classes tables/one-class tables/rare-class queries/alone/plain

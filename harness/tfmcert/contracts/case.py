@@ -77,6 +77,8 @@ class Choice:
     """Which of X, y and Q a form is for."""
     variant: Variant = field(default_factory=Variant)
     statement: str = ""
+    instead_of: str = ""
+    """For a value that was found for an argument, `argument=default`."""
     slots: tuple[str, ...] = ()
     """What it decides. Two choices with a slot in common never meet."""
     needs: tuple[str, ...] = ()
@@ -172,5 +174,9 @@ class Outcome:
     """Its outputs in a few numbers, for a baseline."""
     leeway: float | None = field(default=None, repr=False)
     """How far rounding may move those numbers."""
+    instead_of: str = field(default="", repr=False)
+    """For one value of an argument, `argument=default`. Under another default, other values are tried."""
+    is_a_cause_only: bool = field(default=False, repr=False)
+    """It was not planned, and is listed only while something fails because of it."""
     as_format_2: bool = field(default=False, repr=False)
     """Its table, options and outputs are those that a baseline of format 2 holds under its name."""

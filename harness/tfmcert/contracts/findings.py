@@ -91,7 +91,7 @@ class Findings:
                 findings[identity] = self.bench.with_script(root) if is_scripted else root
         for name, case in {**singles, **{root.name: cause for cause, root in roots.items()}, **named}.items():
             is_old = baseline.is_as_in_format_2(name, self.has_quantiles)
-            outcome = replace(judged[case], name=name, as_format_2=is_old)
+            outcome = replace(judged[case], name=name, as_format_2=is_old, is_a_cause_only=name not in named)
             if cause_of_it := roots.get(causes.get(case, case)):
                 outcome = self._explained(outcome, cause_of_it, findings[self._identity(cause_of_it)])
             yield outcome

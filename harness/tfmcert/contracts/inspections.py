@@ -170,7 +170,7 @@ def require_settings(before: Any) -> None:
     assert not changed, f"it changes {', '.join(changed)}"
 
 
-@process()
+@process(most_rows=4)
 def leaves_settings(trial: Trial) -> None:
     """The process's settings are the same after a fit and a prediction."""
     model = trial.make()

@@ -16,7 +16,7 @@ from tfmcert.contracts.ambient import Fence, isolated
 from tfmcert.contracts.case import FLOOR, Case, Choice, Outcome, Status
 from tfmcert.contracts.inspections import require_settings
 from tfmcert.contracts.recording import Recorder
-from tfmcert.contracts.space import Space
+from tfmcert.contracts.space import DATA, Space
 from tfmcert.contracts.specimen import Specimen
 from tfmcert.contracts.tables import framed
 from tfmcert.contracts.trial import MARGIN, WELL_FORMED, TooNoisy, Trial, Violation
@@ -26,6 +26,7 @@ from tfmcert.errors import summary
 PROBES = {
     "frames": "values/frame",
     "series": "values/series",
+    "flags": "tables/flags",
     "missing": "tables/missing-in-every-row",
     "text": "tables/familiar-words",
     "dates": "tables/dates",
@@ -50,25 +51,28 @@ class Judge:
         choices = self.space.ordered(case)
         self._fence.stopped = ""
         trial = Trial(self.specimen, choices)
-        with isolated() as self.specimen.memo["settings"], self.specimen.kept_weights:
+        with isolated() as self.specimen.memo["settings"], self.specimen.weights_kept():
             outcome = self._judged(trial)
             if trial.results.outputs and self.keeps_outputs and outcome.status in ("holds", "broken"):
                 outcome = self._with_outputs(outcome, trial)
+        if case == {DATA} and outcome.status in ("refused", "skipped"):
+            outcome = replace(outcome, status="undecided", detail=f"it refuses the table: {outcome.detail}")
         memo, lead = self.specimen.memo, self.space.lead(case)
         statement = trial.results.statement or (lead and lead.statement) or WELL_FORMED
         detail = self._without_cells(outcome.detail) if trial.has("own-table") else outcome.detail
         table = self.space.table_digest if trial.has("own-table") else ""
         inputs = baseline.inputs(case, memo.get("classes"), memo.get("needs frames"), table)
-        return replace(outcome, case=case, statement=statement, detail=detail, inputs=inputs)
+        instead_of = choices[0].instead_of if len(choices) == 1 else ""
+        return replace(outcome, case=case, statement=statement, detail=detail, inputs=inputs, instead_of=instead_of)
 
     def record(self, case: Case, journal: Path) -> None:
         _ = self._fence
-        with suppress(BaseException), isolated(), self.specimen.kept_weights:
+        with suppress(BaseException), isolated(), self.specimen.weights_kept():
             Trial(self.specimen, self.space.ordered(case), Recorder(journal)).run()
 
     def repeat(self, case: Case) -> None:
         """One more fit and prediction on the table of a case that held."""
-        with suppress(Exception), isolated(), self.specimen.kept_weights:
+        with suppress(Exception), isolated(), self.specimen.weights_kept():
             trial = Trial(self.specimen, self.space.ordered(case))
             trial.answer(*trial.table())
 
@@ -76,7 +80,7 @@ class Judge:
     def _fence(self) -> Fence:
         """First find out what the plain table must be like, and what the estimator does when it is left alone."""
         fence, memo = Fence(), self.specimen.memo
-        with isolated(), self.specimen.kept_weights:
+        with isolated(), self.specimen.weights_kept():
             for classes, needs_frames in ((3, False), (3, True), (2, False), (2, True), (3, False)):
                 memo |= {"classes": classes, "needs frames": needs_frames}
                 try:
@@ -139,8 +143,6 @@ class Judge:
             return "skipped", "it needs a package that is not installed"
         if profile.spans_releases and refusals.lacks_option(error, given):
             return "skipped", "this release lacks the option"
-        if trial.has("own-table") and len(trial.choices) == 1:
-            return ("undecided", "it refuses the table") if refuses else ("broken", "")
         if len(trial.choices) == len(options) == 1:
             marks = options[0].marks
             if marks & {"guessed", "mentioned"}:

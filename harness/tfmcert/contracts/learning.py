@@ -203,15 +203,17 @@ def _kind(name: str, signal: Signal, *needs: str, how: Any = None, **fields: Any
     learning(*needs, name=f"learns/{name}", **fields)(partial(learns_from, signal=signal, **how or {}))
 
 
+_HEEDED = dict(only_heeded=True)
 _DAYS = np.timedelta64(200 * 86_400, "s")
-_kind("flags", partial(_two_valued, low=False, high=True, dtype="bool"), "frames")
+_kind("flags", partial(_two_valued, low=False, high=True, dtype="bool"), "frames", "flags")
 _kind("strings", partial(_two_valued, low="low", high="high", dtype="str"), "frames", "text")
 _kind("categories", partial(_two_valued, low="low", high="high", dtype="category"), "frames", "text", plan="alone")
 _kind("integers", _whole, "frames")
 _kind("dates", partial(_whole, start=np.datetime64("2019-01-15", "s"), step=_DAYS), "frames", "dates")
-_kind("durations", partial(_whole, start=_DAYS, step=_DAYS), "frames", "durations", plan="alone")
+_kind("durations", partial(_whole, start=_DAYS, step=_DAYS), "frames", "durations", how=_HEEDED, plan="alone")
 _kind("gaps", _with_gaps, "missing")
-_kind("far-from-zero", _far, "unusual", how=dict(only_heeded=True))
+# In a row, an option that keeps the original columns would hide another that collapses them.
+_kind("far-from-zero", _far, "unusual", how=_HEEDED, plan="each", takes=("learns",), general=True)
 _kind("unlike-scales", _scaled, "unusual", promise="feature-scale", tags=("any-option",))
 _kind("last-columns", floats, "unusual", how=dict(only_heeded=True, noise_first=9), plan="alone")
 
@@ -279,5 +281,8 @@ def learning_of(specimen: Specimen) -> list[Choice]:
     if not specimen.has("predict"):
         return []
     return [
-        replace(each, plan="alone") if specimen.is_untrained and "signal" in each.slots else each for each in _DECLARED
+        replace(each, plan="alone")
+        if specimen.is_untrained and "signal" in each.slots and each.plan == "pairs"
+        else each
+        for each in _DECLARED
     ]

@@ -140,15 +140,21 @@ def _sized(trial: Trial, size: int) -> Trial:
 @bounded(name="bounded", takes=("small-batches",), plan="each", cost=20)
 def batches_bound_memory(trial: Trial) -> None:
     """A smaller batch takes less memory."""
-    counts, rows = (8, 24), 40 if trial.specimen.weight_bytes else 400
-    whole, small = (_peaks(_with_members(_sized(trial, size), 4), counts, rows=rows) for size in (10**4, 1))
-    growth = (whole[2] - whole[1]) / (counts[1] - counts[0])
-    if small[0] < 0.9 * whole[0] or growth < 1024:
-        return
+    if not trial.has("small-batches"):
+        raise SkipTest("no batch size is set")
+    counts, rows = (4, 12), 40 if trial.specimen.weight_bytes else 400
+    # The batches may be of members, and only alike ones may share a batch, so a few may show no saving.
+    for members in (4 if any(map(IS_MEMBERS, trial.specimen.parameters)) else 2, 16):
+        whole, small = (_peaks(_with_members(_sized(trial, size), members), counts, rows=rows) for size in (10**4, 1))
+        growth = (whole[2] - whole[1]) / (counts[1] - counts[0])
+        # They may be those of the fit, and a query that takes next to nothing leaves nothing to save.
+        if whole[0] - small[0] > 0.1 * max(whole) or growth < 1024:
+            return
+        if (share := (small[2] - small[1]) / (whole[2] - whole[1])) < 0.9:
+            return
     trial.tape.write("assert {} - {} < 0.9 * ({} - {})", small[2], small[1], whole[2], whole[1])
-    if (share := (small[2] - small[1]) / (whole[2] - whole[1])) >= 0.9:
-        detail = f"each query takes {growth:,.0f} bytes in one batch, and {share:.0%} of that in batches of one"
-        raise Violation("memory", detail, float(share))
+    detail = f"each query takes {growth:,.0f} bytes in one batch, and {share:.0%} of that in batches of one"
+    raise Violation("memory", detail, float(share))
 
 
 @bounded(name="levels-off", takes=("option", "route"), plan="search", cost=100)

@@ -105,11 +105,16 @@ def option(family: str, name: str, variant: Variant, *tags: str) -> Choice:
         floor=variant.floor,
         plan="pairs" if variant.crossed else "alone",
         cost=variant.cost,
-        # The defaults, which are what users run, meet everything however slow or rough they are.
-        most_rows=None if variant.as_given else 2 if variant.build else 3 if is_rough or variant.cost > 1 else None,
+        most_rows=_most_rows(variant, is_rough),
         dominates=is_rough,
         general=family in ("routes", "presets"),
     )
+
+
+def _most_rows(variant: Variant, is_rough: bool) -> int | None:
+    if variant.as_given:  # The defaults are what users run.
+        return 6 if variant.cost < 8 else 3
+    return 2 if variant.build else 3 if is_rough or variant.cost > 1 else None
 
 
 def options_of(specimen: Specimen) -> tuple[list[Choice], dict[str, str]]:
@@ -168,10 +173,11 @@ def _levels(argument: Argument, given: Sequence[Any] | None, declared: list[Choi
             *["small-batches"] * bool(is_batch and is_count),
         ]
         level = option("routes" if is_route else "options", f"{path}={_label(value)}", variant, *tags)
+        level = replace(level, instead_of=f"{path}={_label(argument.value)}")
         if _IS_THREADS(name):  # Its threads would compete with the other workers.
             level = replace(level, most_rows=1)
         if isinstance(value, np.random.RandomState | np.random.Generator):  # Each use may draw from it.
-            level = replace(level, excludes=(*level.excludes, "before", "ask", "inspect", "asks-first", "route"))
+            level = replace(level, excludes=(*level.excludes, "before", "ask", "inspect", "own", "asks-first", "route"))
         yield level
 
 

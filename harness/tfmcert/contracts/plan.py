@@ -96,7 +96,7 @@ class Covering:
         counts = wanted.sum(axis=1)
         first = int(np.argmax(counts + len(counts) * (self.heavy & (counts > 0))))
         members = self.implied[first] | self.implied[np.argmax(wanted[first] * (1 + counts))]
-        budget = max(MOST_COST, 5 * self.choices[first].cost * ("large" in self.choices[first].tags))
+        budget = max(MOST_COST, self.choices[first].cost * (5 if "large" in self.choices[first].tags else 12))
         is_free = ~self.heavy & (~is_off | self.heavy[first]) & (counts > 0)
         while True:
             is_free &= ~members & ~self.clash[members].any(axis=0)

@@ -1,6 +1,7 @@
 """What an estimator declares about itself, beyond what binds every estimator."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -38,26 +39,14 @@ class Profile:
     """The equivariances that it keeps; as a mapping, each with the options under which it does."""
     accepts: Collection[str] = ()
     """The kinds of input that it takes. To refuse one of these is broken."""
-    exceptions: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """A promise listed here is kept under every option but those that match its patterns. Others meet no option."""
     routes: Variants = field(default_factory=dict)
     """Options that must not change the predictions, where their names do not say so."""
     options: Variants = field(default_factory=dict)
     """Options that may change them, and that the signature does not show."""
     presets: Variants = field(default_factory=dict)
     """Sets of options that select other code throughout."""
-    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """Values to try for an argument, such as `config.depth`, instead of those that its signature suggests."""
-    left_out: Mapping[str, str] = field(default_factory=dict)
-    """Why the arguments that match a pattern are not varied."""
-    wrong_weights: Variants = field(default_factory=dict)
-    """Options that name weights which it must refuse."""
     sizes: Variants = field(default_factory=dict)
     """Tables just past each size at which the code path changes, by `Variant.size` or as `{"rows": 5000}`."""
-    large: Variants = field(default_factory=dict)
-    """Tables that would take a released network many minutes on a CPU, and are tried only on request."""
-    cases: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Cases that are always tried, each as the names of its choices."""
     steady: Variant = field(default_factory=Variant)
     """Few members and a fixed precision. Its options replace only those left at the constructor's default."""
     plainest: Variant | None = None
@@ -69,14 +58,28 @@ class Profile:
     """`reader(model, Q, **call)`, if the main output is not that of `predict` or `predict_proba`."""
     quantiles: Callable[..., Any] | None = None
     """`quantiles(model, Q, levels)`, of shape (queries, levels), if they are not asked for in a usual way."""
-    saving: Mapping[str, Saving] = field(default_factory=dict)
-    """Its own ways of saving a fitted estimator, if they are not `save(path)` and `load(path)`."""
     arguments: Callable[[Any], dict[str, Any]] | None = None
     """The constructor's arguments of an estimator. With them it is built afresh and not copied."""
+    keep_weights: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    """Given the estimator, a context in which its like do not load their weights again in every fit."""
     contracts: Sequence[Choice] = ()
     """Relations of the package's own, such as one among its outputs."""
     spans_releases: bool = False
     """A variant is skipped, and not broken, where the installed release lacks one of its options."""
+    exceptions: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """A promise listed here is kept but for the options and kinds of input that it names. Others meet no option."""
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Values to try for an argument, such as `config.depth`, instead of those that its signature suggests."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why the arguments that match a pattern are not varied."""
+    wrong_weights: Variants = field(default_factory=dict)
+    """Options that name weights which it must refuse."""
+    large: Variants = field(default_factory=dict)
+    """Tables that would take a released network many minutes on a CPU, and are tried only on request."""
+    cases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Cases that are always tried, each as the names of its choices."""
+    saving: Mapping[str, Saving] = field(default_factory=dict)
+    """Its own ways of saving a fitted estimator, if they are not `save(path)` and `load(path)`."""
 
     def __post_init__(self) -> None:
         for name, value in self._spelled_out().items():

@@ -22,6 +22,7 @@ INPUTS = {
     "reordered": "queries whose columns are in another order",
     "missing": "missing cells",
     "markers": "None and pandas.NA for a missing cell",
+    "flags": "truth values beside numbers",
     "text": "strings and categories",
     "untyped": "strings and numbers in one array",
     "jumbled": "strings and numbers in one column",

@@ -31,6 +31,7 @@ start = declaring(_DECLARED, "memory", "start")
 before = declaring(_DECLARED, "memory", "before", slots=("history",))
 after = declaring(_DECLARED, "memory", "after")
 ask = declaring(_DECLARED, "queries", "ask", slots=("queries",))
+ask_of_values = declaring(_DECLARED, "values", "ask", slots=("queries",))
 Answers = tuple[Any, Any]
 """Answers, and the rows of the plain queries that they are for."""
 LARGEST_COPY = 4 * 2**30
@@ -424,7 +425,7 @@ def reversed_columns(frame: Any) -> Any:
     return frame.iloc[:, ::-1]
 
 
-@declaring(_DECLARED, "values", "ask", slots=("queries",))("reordered", implies=("frame",), tags=ANY_TABLE)
+@ask_of_values("reordered", implies=("frame",), tags=ANY_TABLE, excludes=("numbered-columns",))
 def reordered_columns(trial: Trial) -> Answers:
     """An estimator that knows the columns' names matches the queries' columns to them, or refuses another order."""
     if not ("frames" in trial.specimen.profile.accepts or hasattr(trial.model, "feature_names_in_")):

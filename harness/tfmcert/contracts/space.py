@@ -17,7 +17,7 @@ from tfmcert.contracts.options import option, options_of
 from tfmcert.contracts.profile import variants
 from tfmcert.contracts.relations import relations_of
 from tfmcert.contracts.specimen import Specimen
-from tfmcert.contracts.tables import LARGE, SIZES, TRAITS, sized
+from tfmcert.contracts.tables import LARGE, SIZES, TRAITS, kinds_in, sized
 from tfmcert.contracts.upgrade import Saved, upgrades
 
 DATA = "data/own-table"
@@ -41,7 +41,9 @@ class Space:
         if has_more:
             declared.append(Choice("tables", "every-output", "trait", tags=("any-table",), cost=2, most_rows=5))
         if specimen.own_table:
-            declared.append(Choice("data", "own-table", "trait", plan="search", cost=8))
+            declared.append(
+                Choice("data", "own-table", "trait", needs=kinds_in(specimen.own_table), plan="search", cost=8)
+            )
         self.choices: dict[str, Choice] = {}
         declared = [choice for choice in declared if choice.task in (None, specimen.task)]
         names = {name for choice in declared for name in (choice.name, choice.key)}
@@ -69,7 +71,7 @@ class Space:
             if choice.stage != "form" and "any-option" not in choice.tags:
                 patterns = profile.exceptions.get(promise, ["*"])
                 excepted = (each.name for each in options if any(fnmatch.fnmatchcase(each.name, p) for p in patterns))
-                choice = replace(choice, excludes=(*choice.excludes, *excepted))
+                choice = replace(choice, excludes=(*choice.excludes, *excepted, *patterns))
             self.choices[key] = choice
 
     def find(self, name: str, family: str = "") -> Choice | None:
@@ -178,7 +180,9 @@ class Space:
         choices = list(self.choices.values())
         cases = [frozenset(), *(self.closure(each.key) for each in choices if each.plan in ("pairs", "alone"))]
         for relation in (each for each in choices if each.plan == "each"):
-            taken = (other for other in choices if relation.heeds(other) and other.plan != "search")
+            taken = [other for other in choices if relation.heeds(other) and other.plan != "search"]
+            # Values that are not crossed are too like the others to be worth a fit, and routes change nothing.
+            taken = [each for each in taken if "signal" not in relation.slots or _is_a_plain_option(each)]
             cases += [self.closure(relation.key)] * relation.general
             cases += [
                 self.case([relation.key, other.key]) for other in taken if other.stage not in ("form", *RELATIONS)
@@ -200,6 +204,10 @@ class Space:
             if choice.general and choice.plan == "pairs" and is_named:
                 cases = (self.case([choice.key, trait.key]) for trait in traits if choice.heeds(trait))
                 yield from filter(self.is_possible, cases)
+
+
+def _is_a_plain_option(choice: Choice) -> bool:
+    return choice.stage == "option" and choice.plan == "pairs" and not (choice.variant.build or choice.variant.table)
 
 
 def _takes_any_table(choice: Choice) -> bool:

@@ -1,7 +1,7 @@
 """The estimator under test with all that is declared of it, from which one is made for any options."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -34,7 +34,7 @@ class Specimen:
     source: str = ""
     """Python that defines `make(**options)`, for the scripts, where the estimator itself cannot be written out."""
     kept_weights: AbstractContextManager[Any] = field(default_factory=nullcontext)
-    """A context in which its like do not read their weights again in every fit."""
+    """What its package's adapter offers in the way of `Profile.keep_weights`."""
     is_untrained: bool = False
     device: str = "cpu"
     weight_bytes: int = 0
@@ -54,6 +54,11 @@ class Specimen:
         self.steady = self.template.repeatable | self._declared_steady()
         if not self.profile.arguments:
             self.template.unfitted()
+
+    @contextmanager
+    def weights_kept(self) -> Iterator[None]:
+        with self.kept_weights, self.profile.keep_weights(self.example):
+            yield
 
     def _declared_steady(self) -> dict[str, Any]:
         """The profile's options, where the caller chose nothing."""

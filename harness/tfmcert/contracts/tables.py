@@ -50,6 +50,15 @@ def with_numbers(part: Any, change: Callable[[Any], Any]) -> Any:
     return part
 
 
+def kinds_in(table: Table) -> tuple[str, ...]:
+    """Those of a user's table that an estimator need not take."""
+    cells = stacked(table[0], table[2])
+    kinds = {dtype.kind for dtype in cells.dtypes}
+    present = dict(frames=True, flags="b" in kinds, text=kinds - set("biufmM"), dates="M" in kinds)
+    present["missing"] = cells.isna().any(axis=None)
+    return tuple(kind for kind, is_there in present.items() if is_there)
+
+
 def sized(name: str, variant: Variant, need: str = "unusual", **fields: Any) -> Choice:
     size = variant.size
     cost = max(1.0, (size.get("rows", 40) + QUERIES) * (size.get("columns", 4) + 4) / (47 * 8))
@@ -329,7 +338,7 @@ def missing_words(*table: Any) -> Table:
     return _blanked(table, "word")
 
 
-@typed("frames")
+@typed("frames", "flags")
 def flags(X: Any, y: Any, Q: Any) -> Table:
     return _with_column((X, y, Q), "flag", *(framed(part).iloc[:, 0] > 1.5 for part in (X, Q)))
 

@@ -49,7 +49,7 @@ def save(specimen: Specimen, traits: list[Choice], into: Path) -> Saved:
     trial, saved = Trial(specimen, traits), {}
     X, y, Q = trial.table()
     for name, (write, read) in _ways(specimen).items() if specimen.weight_bytes < LARGEST else ():
-        with suppress(Exception), isolated(), specimen.kept_weights, tempfile.TemporaryDirectory() as scratch:
+        with suppress(Exception), isolated(), specimen.weights_kept(), tempfile.TemporaryDirectory() as scratch:
             model = trial.fitted(X, y)
             file = Path(write(model, Path(scratch, "model.pkl")) or Path(scratch, "model.pkl"))
             answers = trial.read(read(type(model), file), Q.copy(), y)

@@ -211,10 +211,14 @@ def _narrowed_to(old: Record, new: Record) -> list[str]:
 
 def _gone(before: dict[str, Contract], after: dict[str, Contract], chosen: list[str]) -> Iterator[Check]:
     was_generated, is_generated = (any("inputs" in c.reading for c in side.values()) for side in (before, after))
+    then, now = ({c.reading.get("instead_of", "") for c in side.values()} for side in (before, after))
+    # The values that are tried for an argument depend on its default.
+    retuned = {each.partition("=")[0] for each in now - then} & {each.partition("=")[0] for each in then - now}
     for name, old in before.items():
         if name in after or old.status in ("refused", "skipped"):
             continue
-        is_asked = was_generated == is_generated and not old.is_planned
+        is_retuned = any(word.partition("=")[0] in retuned for word in name.split("/") if "=" in word)
+        is_asked = was_generated == is_generated and not old.is_planned and not is_retuned
         if is_asked and (not chosen or matches(name, chosen)):
             message = f"{name} was checked before, and is no longer offered"
             yield Check(KEY + name, name, False, message, measurement=MEASUREMENT, change="missing", cause="gone")

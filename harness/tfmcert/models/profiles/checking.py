@@ -80,12 +80,13 @@ class ContractTest:
 
         __tracebackhide__ = True
         report = self.suite.report({} if self.case is None else {self.name: self.case}, pairs=self.case is None)
+        own = next((each for each in report.contracts if each.name == self.name), None)
+        if own and own.status == "known":
+            pytest.xfail(own.detail)
         if failures := [*report.findings, *(each for each in report.contracts if each.status == "undecided")]:
             pytest.fail("\n\n".join(f"{each.name}: {each.detail}\n\n{each.script}" for each in failures), pytrace=False)
-        for outcome in (each for each in report.contracts if each.name == self.name and each.status != "holds"):
-            if outcome.status == "known":
-                pytest.xfail(outcome.detail)
-            pytest.skip(f"{outcome.status}: {outcome.detail}")
+        if own and own.status != "holds":
+            pytest.skip(f"{own.status}: {own.detail}")
 
 
 def specimen_for(estimator: Any, task: Task | None = None, profile: Profile | dict[str, Any] | None = None) -> Specimen:

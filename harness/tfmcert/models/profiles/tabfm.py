@@ -12,7 +12,7 @@ from tfmcert.contracts.specimen import BUILD, weight_bytes
 from tfmcert.estimator import Task, parameters
 from tfmcert.models.model import Model
 
-ACCEPTS = "unusual featureless frames series extension text dates names objects settings"
+ACCEPTS = "unusual featureless frames series extension flags text dates names objects settings"
 
 
 def _network_for(task: Task) -> Any:
@@ -33,7 +33,8 @@ def profile(estimator: Any, task: Task) -> Profile:
     other_network = partial(_network_for, "classification" if task == "regression" else "regression")
     return Profile(
         promises=[promise for promise in PROMISES if promise not in ("column-order", "class-order")],
-        exceptions={"feature-scale": [], "label-shift": [], "label-scale": []},
+        # Categories are numbered as they first appear.
+        exceptions={"feature-scale": [], "label-shift": [], "label-scale": [], "context-order": ["*", "typed"]},
         accepts=ACCEPTS.split(),
         options=options,
         presets=presets,

@@ -189,7 +189,9 @@ def profile(estimator: Any, task: Task) -> Profile:
     refusable = {"repeated", "jumbled", "featureless", "classes", "invalid", "reordered", "tiny", "dates", "durations"}
     return Profile(
         promises=promises | {"idle-columns": configured(**NO_PRODUCTS)},
-        exceptions={"label-shift": ["fine-tuned"], "label-scale": ["fine-tuned"]},
+        # Features reach the network in float32, and a column with few values is taken for categories.
+        exceptions=dict.fromkeys(("feature-shift", "feature-scale"), ("*", "unusual"))
+        | dict.fromkeys(("label-shift", "label-scale"), ("fine-tuned",)),
         accepts=INPUTS.keys() - refusable,
         routes=routes,
         options=_options(task),
@@ -212,6 +214,7 @@ def profile(estimator: Any, task: Task) -> Profile:
             "inference_config.SUBSAMPLE_SAMPLES": "it is varied by name",
             "inference_config.MAX_NUMBER_OF_*": "it is a limit, which the contracts lift",
             "inference_config.MAX_CPU_SAMPLES": "it is a limit, which the contracts lift",
+            "inference_config.FIX_NAN_BORDERS_AFTER_TARGET_TRANSFORM": "it switches a repair off",
             "ignore_pretraining_limits": "the long tables need it",
             "inference_config.N_ESTIMATORS": "n_estimators overrides it",
             "inference_config.SOFTMAX_TEMPERATURE": "softmax_temperature overrides it",
