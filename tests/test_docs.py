@@ -78,7 +78,8 @@ def test_a_contributed_trait_and_relation_are_crossed():
 
 @each_page
 def test_commands_take_the_options_shown(page):
-    for line in re.findall(r"(?:^|&& )tfmcert (.*?)(?= &&|$)", "".join(fenced(page, "sh")), re.MULTILINE):
+    script = "".join(fenced(page, "sh")).replace("\\\n", "")
+    for line in re.findall(r"(?:^|&& )tfmcert (.*?)(?= &&|$)", script, re.MULTILINE):
         name, *words = shlex.split(line, comments=True)
         offered = {flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= offered, line
