@@ -9,6 +9,8 @@ from dataclasses import replace
 from tfmcert.compare.comparison import Comparison
 from tfmcert.compare.steps import step
 from tfmcert.gate.judging import gate
+from tfmcert.gate.outcome import Finding, by_cause
+from tfmcert.measure.checks import Check
 from tfmcert.report import releases
 from tfmcert.report.brief import Context, brief
 
@@ -90,3 +92,20 @@ def test_each_fixed_cause_is_named_once(side, reading):
     about = {name: {"finding": cause} for name, cause in causes.items()}
     old, new = side(dict.fromkeys(causes, reading("broken")), about=about), side(dict.fromkeys(causes, reading()))
     assert said(old, new).fixed == "a, b, c+d"
+
+
+def test_a_cause_that_two_settings_name_by_different_cases_is_one():
+    def failing(setting, name, cause, kind="gap"):
+        return Finding(setting, Check(f"contracts.{name}", name, False, "", kind=kind, cause=cause))
+
+    first = [failing("regressor", "a", "a"), failing("regressor", "b", "a")]
+    assert len(by_cause([*first, failing("classifier", "b", "b")])) == 1
+    assert len(by_cause([*first, failing("classifier", "b", "b", "TypeError")])) == 2
+
+
+def test_many_findings_take_two_lines_each(side, reading, tmp_path):
+    about = {name: {"detail": "word " * 99 + "in fit", "script": name, "statement": "It holds."} for name in "abcde"}
+    old, new = side(dict.fromkeys(about, reading())), side(dict.fromkeys(about, reading("broken")), about=about)
+    lines = list(said(old, new, replace(COMPARING, scripts=tmp_path)).lines())[8:18]
+    assert all(re.fullmatch(r"\d\. . is broken: .{,140}in fit", line) for line in lines[::2])
+    assert all("Next: python" in line for line in lines[1::2])

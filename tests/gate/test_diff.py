@@ -208,3 +208,8 @@ def test_sides_that_were_given_different_tables_do_not_pass(side, reading):
 def test_a_cause_that_is_gone_with_its_failure_is_not_missing(side, reading):
     causes = {"asked": reading("broken"), "found": reading("broken", cause_only=True)}
     assert [finding.check.name for finding in step(side(causes), side()).failures] == ["asked"]
+
+
+@pytest.mark.parametrize(("status", "code"), [("known", 0), ("refused", 0), ("broken", 1)])
+def test_a_row_of_other_choices_is_judged_alone(side, reading, status, code):
+    assert step(side({"pairs/1": reading()}), side({"pairs/1": reading(status, inputs="less")})).exit_code == code

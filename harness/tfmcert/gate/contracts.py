@@ -59,11 +59,13 @@ class Contract:
         kind, size = self.failure if self.fails else (self.status, None)
         # Refusals with one message have one cause, as do contracts that are skipped for one reason.
         cause = self.outcome.get("finding") or (self.name if self.fails else f"{self.status}: {detail}")
+        is_in_row = self.name.startswith(PLANNED) and self.outcome.get("finding") not in (None, "", self.name)
+        subject = f"{cause} (in {self.name})" if is_in_row else self.name
         return Check(
             KEY + self.name,
             self.name,
             passed,
-            f"{self.name} {what}: {detail}" if detail else f"{self.name} {what}",
+            f"{subject} {what}: {detail}" if detail else f"{subject} {what}",
             self.outcome.get("gap", size),
             self.outcome.get("tolerance"),
             () if passed else tuple(filter(None, [self.outcome.get("statement")])),
@@ -111,7 +113,7 @@ def compare(setting: Setting, old: Record, new: Record, growth: float, *, inheri
         return [contract.alone() for contract in after.values()]
     # A digest is a root mean square, and the limit on drift is for the worst query.
     least = inf if setting.drift.summary_only else setting.drift.predictions / 10
-    before = {name: contract for name, contract in before.items() if not name.startswith(UPGRADE)}
+    before = {name: contract for name, contract in before.items() if _is_counterpart(contract, after.get(name))}
     checks = [_changed(before.get(name), contract, least, growth) for name, contract in after.items()]
     checks = [_shared_cause(check, before, checks) if check.name not in before else check for check in checks]
     if not inherits:
@@ -123,6 +125,12 @@ def compare(setting: Setting, old: Record, new: Record, growth: float, *, inheri
     elif OWN_TABLE in answered and not _same_case(before[OWN_TABLE], after[OWN_TABLE]):
         checks.append(undecided("baseline", "the two sides were not given the same table"))
     return _folded(checks)
+
+
+def _is_counterpart(old: Contract, new: Contract | None) -> bool:
+    """A row loses the choices that its side has set aside, and is then another case under the same name."""
+    is_other_row = new is not None and old.name.startswith(PLANNED) and not _same_case(old, new)
+    return not (is_other_row or old.name.startswith(UPGRADE))
 
 
 def _same_case(old: Contract, new: Contract) -> bool:

@@ -29,9 +29,15 @@ class Finding:
 
 def by_cause(findings: Iterable[Finding]) -> list[Finding]:
     """Each cause's smallest case, with its other checks."""
-    groups = defaultdict(list)
+    groups: dict[tuple[bool, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         groups[finding.check.undecided, _cause(finding.check)].append(finding)
+    # Two settings can name one cause by different cases. It is one if an earlier cause has this smallest case too.
+    homes: dict[tuple[bool, str, str], tuple[bool, str]] = {}
+    for key, group in list(groups.items()):
+        if (home := homes.get((*key, group[0].check.kind), key)) != key:
+            groups[home] += groups.pop(key)
+        homes = {(key[0], finding.check.name, finding.check.kind): home for finding in group} | homes
     ordered = (sorted(group, key=lambda finding: _prominence(finding.check)) for group in groups.values())
     return [replace(first, others=tuple(others)) for first, *others in ordered]
 

@@ -6,7 +6,7 @@ The terminal, the job summary and the pages all show this one object.
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
@@ -21,12 +21,14 @@ from tfmcert.measure.checks import Check
 from tfmcert.measure.options import Accepted
 from tfmcert.quality.result import Quality
 from tfmcert.report.answers import answers, causes
-from tfmcert.report.text import code, count, literal, some
+from tfmcert.report.text import clipped, code, count, literal, some
 from tfmcert.store.files import write_text
 
 VERDICTS = {0: "Passed", 1: "FAILED", 3: "COULD NOT TELL"}
 SHOWN = 10
-"""So many findings are spelled out in a terminal or a job summary. The page and the JSON have them all."""
+"""So many findings are listed in a terminal or a job summary. The page and the JSON have them all."""
+EXPLAINED, WIDTH = 3, 150
+"""With more findings than the first, each has one line of at most the second's length, and its next command."""
 TIMED = ("cost.predict_seconds", "cost.peak_memory")
 ONE_MACHINE = "measure both sides on one machine, as tfmcert compare does"
 
@@ -80,7 +82,7 @@ class Brief:
         yield self.verdict
         yield from _paragraph([f"{question:<{width}}  {answer}" for question, answer in self.answers.items()])
         yield from [""] if self.items else []
-        for number, item in enumerate(self.items[:SHOWN], 1):
+        for number, item in enumerate(self._shown, 1):
             yield f"{number}. {item.check.message}"
             yield from (f"   {line}" for line in item.details)
             yield from [f"   Next: {item.command or item.advice}"] if item.command or item.advice else []
@@ -92,7 +94,7 @@ class Brief:
         lines = [f"### tfmcert {command}. {literal(self.verdict)}"]
         lines += _paragraph([f"- **{literal(asked)}** {literal(answer)}" for asked, answer in self.answers.items()])
         lines += [""] if self.items else []
-        for number, item in enumerate(self.items[:SHOWN], 1):
+        for number, item in enumerate(self._shown, 1):
             step = code(item.command) if item.command else literal(item.advice)
             parts = [f"**{literal(item.summary)}**", *map(literal, item.details), *([f"Next: {step}"] if step else [])]
             lines.append(f"{number}. " + "  \n    ".join(parts))
@@ -102,6 +104,20 @@ class Brief:
         lines += ["", literal(self.if_meant)] if self.if_meant else []
         lines += ["", f"```toml{self.accept}```"] if self.accept else []
         return "\n".join(lines) + "\n\n"
+
+    @property
+    def _shown(self) -> list[Item]:
+        if len(self.items) <= EXPLAINED:
+            return self.items
+        return [
+            replace(
+                item,
+                check=replace(item.check, message=clipped(item.check.message, WIDTH)),
+                summary=clipped(item.summary, WIDTH),
+                details=[],
+            )
+            for item in self.items[:SHOWN]
+        ]
 
     @property
     def _unshown(self) -> list[str]:
@@ -206,10 +222,10 @@ def _notes(outcome: GateOutcome, quality: Quality | None) -> Iterator[str]:
     for change, heading in ("fixed", "Fixed"), ("shared", "Failing on both sides, and no worse"):
         if names := causes(outcome, change):
             yield f"{heading}: {some(names)}."
-    if left := outcome.changed("not compared"):
+    if left := dict.fromkeys(finding.check.name for finding in outcome.changed("not compared")):
         yield (
             f"Not compared, since the two sides did not run the same case: {count(len(left), 'contract')} "
-            f"({some((finding.check.name for finding in left), 2)})."
+            f"({some(left, 1)})."
         )
 
 

@@ -20,7 +20,7 @@ from tfmcert.quality.result import Quality
 from tfmcert.report.brief import Brief
 from tfmcert.report.html import fill
 from tfmcert.report.summary import Summary
-from tfmcert.report.text import count, figure, one_line, some
+from tfmcert.report.text import clipped, count, figure, one_line, some
 
 Runs = Mapping[str, Sequence[SettingRun]]
 """By label, from the earliest to the latest."""
@@ -167,7 +167,7 @@ class History:
             without_shared_ending(self.points),
             range(0, len(self.points), -(-len(self.points) // MAX_TICKS)),
         )
-        axes.set_xticks(ticks, [_short(labels[tick], 24) for tick in ticks], rotation=35, ha="right")
+        axes.set_xticks(ticks, [one_line(clipped(labels[tick], 24)) for tick in ticks], rotation=35, ha="right")
         axes.set_xlim(-0.3, len(self.points) - 0.7)
         axes.grid(axis="y", color="#eceef2")
 
@@ -179,7 +179,9 @@ class History:
                 colour = TONES[tone(name, values[start], values[end])]
                 axes.plot([start, end], values[[start, end]], color=colour, linewidth=3.5, zorder=2.1)
                 if not legend and len(axes.texts) < 3:
-                    axes.annotate(_short(series, 40), (end, values[end]), fontsize=7, ha="right", va="bottom")
+                    axes.annotate(
+                        one_line(clipped(series, 40)), (end, values[end]), fontsize=7, ha="right", va="bottom"
+                    )
         if name.startswith("contracts_"):
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         else:  # From zero, so that rounding does not look like change.
@@ -222,12 +224,6 @@ def without_shared_ending(names: Sequence[str]) -> list[str]:
     endings = (names[0][word.start() :] for word in re.finditer(r"[-_.][A-Za-z]", names[0]))
     shared = next((ending for ending in endings if all(name.endswith(ending) for name in names)), "")
     return [name.removesuffix(shared) for name in names]
-
-
-def _short(text: str, length: int) -> str:
-    """Subjects differ at their start, and paths at their end."""
-    half = length // 2
-    return one_line(text if len(text) <= length else f"{text[:half]}…{text[1 - half :]}")
 
 
 def render_history(history: History, title: str, briefs: Mapping[str, Brief], problems: Sequence[str] = ()) -> str:

@@ -34,6 +34,11 @@ def some(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if distinct[most:] else "")
 
 
+def clipped(text: str, length: int) -> str:
+    """Without its middle: a subject or a message tells most at its start, and a path or a crash's place at its end."""
+    return text if len(text) <= length else f"{text[: length * 2 // 3]}…{text[1 - length // 3 :]}"
+
+
 def code(text: str) -> str:
     """A Markdown code span that nothing in the text can end."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
