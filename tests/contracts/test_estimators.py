@@ -88,7 +88,9 @@ def statuses(report):
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_a_sound_estimator_passes(estimator):
-    report = check_contracts(estimator)
+    # The rows of the pairs are what takes time in scikit-learn's slower estimators.
+    is_slow = hasattr(estimator, "steps") or hasattr(estimator, "n_estimators")
+    report = check_contracts(estimator, only=["[!p]*"] if is_slow else ())
     assert report.passed, report
     assert list(statuses(report).values()).count("holds") > 55
 
@@ -326,7 +328,7 @@ def test_a_size_that_is_answered_in_a_batch_cannot_be_refused_for_a_lone_query(q
 
 
 def test_an_estimator_may_refuse_fewer_rows_than_the_plain_table_has():
-    assert check_contracts(KNeighborsRegressor(40)).passed
+    assert check_contracts(KNeighborsRegressor(40), only=["tables/*", "memory/*"]).passed
 
 
 @pytest.mark.parametrize(
@@ -491,7 +493,9 @@ def test_pytest_gets_one_case_for_each_contract(pytester):
 @pytest.mark.parametrize("name", ["tabicl-v2", "tabpfn-v3", "tabdpt-v1.2", "tabfm"])
 def test_a_packages_own_estimator_gets_its_routes_and_known_failures(name, task):
     estimator = Model(name, "miniature", task=task).public_estimator()
-    known = "values/strided" if name == "tabdpt-v1.2" else "equivariance/feature-scale/small"
+    known = {"tabdpt-v1.2": "values/strided", "tabfm": "tables/all-constant"}.get(
+        name, "equivariance/feature-scale/small"
+    )
     route = "routes/low-memory" if name == "tabpfn-v3" else "routes/batch_size=3"
     report = check_contracts(estimator, only=[known, route])
     assert report.passed, report

@@ -56,7 +56,7 @@ def likeliest(ranks: Any, probabilities: Any, scores: Any = None) -> Pair:
     return probability_of(ranks, probabilities), probabilities.max(axis=1)
 
 
-@outputs(task="classification", general=True, tags=ANY_TABLE, excludes=("guessed", "small-batches", "large"))
+@outputs(task="classification", general=True, tags=ANY_TABLE, excludes=("arbitrary", "small-batches", "large"))
 def likeliest_class(trial: Trial) -> None:
     """`predict` names a class of the context: that of the highest probability, or else of the highest score."""
     (X, y, Q), model, tape = trial.logical, trial.model, trial.tape

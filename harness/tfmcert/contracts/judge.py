@@ -23,17 +23,6 @@ from tfmcert.contracts.trial import MARGIN, WELL_FORMED, TooNoisy, Trial, Violat
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import summary
 
-PROBES = {
-    "frames": "values/frame",
-    "series": "values/series",
-    "flags": "tables/flags",
-    "missing": "tables/missing-in-every-row",
-    "text": "tables/familiar-words",
-    "dates": "tables/dates",
-    "names": "tables/named-classes",
-}
-"""An estimator that manages the plainest input of one of these kinds has shown that it takes the kind."""
-
 
 @dataclass
 class Judge:
@@ -148,6 +137,8 @@ class Judge:
             if marks & {"guessed", "mentioned"}:
                 return "refused", "it does not take this value"
             return "refused" if refuses and "stated" in marks and not refusals.denies_a_value(error) else "broken", ""
+        if refuses and options and isinstance(error, NotImplementedError):  # One method may lack one option.
+            return "refused", ""
         history, routes = trial.at("before", "after", "ask", "inspect", "own"), trial.at("route")
         # What a new estimator answers cannot be refused in a refit or for a lone query, nor by a library under a route.
         if history and not any(each.needs for each in history) and self._answers(trial.choices, without=history):
@@ -172,7 +163,7 @@ class Judge:
         needs = {need for choice in trial.choices for need in choice.needs}
         for kind in sorted(needs - refusals.STRICT - set(self.specimen.profile.accepts)):
             if ("takes", kind) not in self.specimen.memo:
-                probe = self.space.choices.get(PROBES.get(kind, ""))
+                probe = self.space.choices.get(refusals.PROBES.get(kind, ""))
                 self.specimen.memo["takes", kind] = probe and self._answers([probe])
             if not self.specimen.memo["takes", kind]:
                 return kind

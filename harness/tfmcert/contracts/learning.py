@@ -140,7 +140,12 @@ def learns(trial: Trial) -> None:
     found = fit(trial, easy_task(trial, floats, scale)).skill
     if len(trial.choices) == 1:
         _require_skill(trial, found, LEAST[trial.specimen.task], 0.0, "where the labels' mean has 0")
-    _require_skill(trial, found, usual - LOSS, LOSS, f"and {usual:.2f} at its plainest")
+    options = trial.at("option")
+    if len(options) > 1 and usual / 4 <= found < usual - LOSS:  # Small losses add up, so each must show its own.
+        for option in options:
+            learns(replace(trial, choices=[each for each in trial.choices if each is option or each not in options]))
+    else:
+        _require_skill(trial, found, usual - LOSS, LOSS, f"and {usual:.2f} at its plainest")
 
 
 def learns_from(trial: Trial, signal: Signal, only_heeded: bool = False, noise_first: int = 0) -> None:
@@ -151,6 +156,8 @@ def learns_from(trial: Trial, signal: Signal, only_heeded: bool = False, noise_f
     if found.skill >= 1 - LOSS and not trial.tape.records:
         return
     heeded, others = found.effect(of_signals=True), found.effect(of_signals=False)
+    if trial.has("missing") and heeded == others == 0 and "missing" not in trial.specimen.profile.accepts:
+        raise SkipTest("it does not take missing cells: all queries get one answer, as if NaN had spread")
     # A model that is sensitive to scale may learn a column badly, but then it heeds the column, or heeds none.
     is_ignored = heeded <= 1e-5 * others and others > 1e-5 * scale
     if not is_ignored and (is_untrained or only_heeded):

@@ -41,7 +41,8 @@ NEVER = {
     "it asks for what a contract forbids": _words("warm_start|copy|inplace|in_place|overwrite|deterministic|prefit"),
 }
 _DOCUMENTS_A_DOWNLOAD = re.compile(r"download|(writ|sav)\w+ .{0,30}(disk|file)", re.IGNORECASE)
-_IS_NEUTRAL = _words("cached?|caching|verbose|verbosity|progress|n_jobs|workers|thread|memory|offload|precompute")
+_SAVING = "cached?|caching|memory|offload|precompute"
+_IS_SAVING, _IS_NEUTRAL = _words(_SAVING), _words(f"{_SAVING}|verbose|verbosity|progress|n_jobs|workers|thread")
 _IS_THREADS = _words("job|worker|thread")
 _IS_BATCH = _words("batch|batched|chunk|chunked|block_size")
 _IS_TRAINING = _words("epoch|max_iter|n_iter|learning_rate|lr|step")
@@ -121,7 +122,8 @@ def options_of(specimen: Specimen) -> tuple[list[Choice], dict[str, str]]:
     """The declared options and those that were found, and for each argument that none varies the reason why."""
     profile, declared = specimen.profile, []
     for family, listed in (("routes", profile.routes), ("options", profile.options), ("presets", profile.presets)):
-        declared += [option(family, name, variant, "declared") for name, variant in variants(listed).items()]
+        tags = ("declared", "saving") if family == "routes" else ("declared",)
+        declared += [option(family, name, variant, *tags) for name, variant in variants(listed).items()]
     steady = (*specimen.steady.keys() - specimen.template.repeatable.keys(), *profile.steady.call.keys() - {"seed"})
     if steady and "default" not in profile.presets:
         declared.append(option("presets", "default", Variant(as_given=steady, learns=True, cost=4), "declared"))
@@ -172,8 +174,12 @@ def _levels(argument: Argument, given: Sequence[Any] | None, declared: list[Choi
             "stated" if is_batch and value == SMALL_BATCH else source,
             *["small-batches"] * bool(is_batch and is_count),
         ]
+        tags += ["arbitrary"] * (is_guess and not IS_MEMBERS(name))
+        tags += ["saving"] * bool(is_route and (is_batch or _IS_SAVING(name)))
         level = option("routes" if is_route else "options", f"{path}={_label(value)}", variant, *tags)
         level = replace(level, instead_of=f"{path}={_label(argument.value)}")
+        if IS_MEMBERS(name) and value == 1:  # One member would hide what goes wrong among several.
+            level = replace(level, dominates=True, most_rows=4)
         if _IS_THREADS(name):  # Its threads would compete with the other workers.
             level = replace(level, most_rows=1)
         if isinstance(value, np.random.RandomState | np.random.Generator):  # Each use may draw from it.

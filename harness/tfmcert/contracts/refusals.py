@@ -36,6 +36,16 @@ INPUTS = {
     "settings": "other global settings",
 }
 """What an estimator may refuse."""
+PROBES = {
+    "frames": "values/frame",
+    "series": "values/series",
+    "flags": "tables/flags",
+    "missing": "tables/missing-in-every-row",
+    "text": "tables/familiar-words",
+    "dates": "tables/dates",
+    "names": "tables/named-classes",
+}
+"""An estimator that manages the plainest input of one of these kinds has shown that it takes the kind."""
 STRICT = frozenset({"unusual", "featureless", "classes"})
 """These it may refuse only on purpose."""
 

@@ -197,7 +197,7 @@ def refit_after(trial: Trial, trait: Choice) -> None:
     _use(earlier, trial.model, *earlier.table())
 
 
-@before(takes=("route",), plan="each")
+@before(takes=("saving",), plan="each")
 def switched_off(trial: Trial) -> None:
     """A fit uses nothing that an earlier one kept under an option which has since been switched off."""
     if not isinstance(trial.model, sklearn.base.BaseEstimator) or trial.specimen.profile.arguments:
@@ -285,12 +285,12 @@ def other_estimator(trial: Trial) -> None:
     _use(trial, trial.make(), X, y, Q)
     if len(trial.choices) == 1 and trial.specimen.has("predict"):
         X, _, Q = trial.logical
-        answers = trial.answer(X, y, Q), trial.answer(X[1:], y[1:], Q)
+        answers = trial.answer(X, y, Q), trial.answer(stacked(X, take(X, [0])), np.append(y, y[-1]), Q)
         trial.tape.call("", require_own_labels, trial.usual, *answers)
 
 
-def require_own_labels(usual: Any, with_other_labels: Any, with_fewer: Any) -> None:
-    is_stale = np.array_equal(usual, with_other_labels) and not np.array_equal(usual, with_fewer)
+def require_own_labels(usual: Any, with_other_labels: Any, with_one_more: Any) -> None:
+    is_stale = np.array_equal(usual, with_other_labels) and not np.array_equal(usual, with_one_more)
     assert not is_stale, "a new estimator gave an earlier one's answers on other labels"
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice, product
+from itertools import combinations, islice, product
 from typing import get_args
 
 from tfmcert.contracts.case import PLAIN, RELATIONS, Case, Choice, Stage, Variant
@@ -15,6 +15,7 @@ from tfmcert.contracts.learning import learning_of
 from tfmcert.contracts.network import network_of
 from tfmcert.contracts.options import option, options_of
 from tfmcert.contracts.profile import variants
+from tfmcert.contracts.refusals import PROBES
 from tfmcert.contracts.relations import relations_of
 from tfmcert.contracts.specimen import Specimen
 from tfmcert.contracts.tables import LARGE, SIZES, TRAITS, kinds_in, sized
@@ -191,6 +192,14 @@ class Space:
         for size in (each for each in choices if "sizes" in each.aliases and each.plan == "pairs" and each.cost >= 8):
             relations = (self.find(name) for name in ("global-seed", "learns")[: 1 + ("more-rows" in size.tags)])
             cases += [self.case([size.key, each.key]) for each in relations if each]
+        # So are those of a relative, which reads its table in its own way.
+        for relative in (each for each in choices if each.variant.build):
+            cases += [self.case([relative.key, key]) for key in PROBES.values() if key in self.choices]
+        # In a row, a third way of saving time or memory could switch off what two others get wrong together.
+        savings = [
+            each.key for each in choices if "saving" in each.tags and each.plan == "pairs" and not each.dominates
+        ]
+        cases += map(self.case, combinations(savings, 2))
         if DATA in self.choices:
             cases += [self.closure(DATA), *(self.case([DATA, each.key]) for each in choices if _takes_any_table(each))]
         return {self.name(case): case for case in cases if self.is_possible(case)} | self.pinned

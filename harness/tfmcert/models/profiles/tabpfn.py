@@ -120,7 +120,7 @@ def _options(task: Task) -> dict[str, Variant]:
         "fingerprint": Variant(hashed, hashes=True, learns=True),
         "transform-normal": Variant(transformed("quantile_norm", "quantile_norm_coarse"), learns=True),
         "subsampled": Variant(configured(SUBSAMPLE_SAMPLES=24)),
-        "subsampled-share": Variant(configured(SUBSAMPLE_SAMPLES=0.5), learns=True),
+        "subsampled-share": Variant(configured(SUBSAMPLE_SAMPLES=0.55), learns=True),
         "listed-rows": Variant(configured(2, SUBSAMPLE_SAMPLES=[[*range(30)], [*range(10, 40)]]), crossed=False),
         # The constant column is dropped, which moves the declared one.
         "declared-categories": Variant(dict(categorical_features_indices=[4]), table=("discrete", "constant-column")),
@@ -133,7 +133,9 @@ def _options(task: Task) -> dict[str, Variant]:
         "fine-tuned": Variant(build=partial(fine_tuning, role=role), learns=True, cost=8),
     }
     for name in ("norm_and_kdi", "adaptive"):
-        options[f"transform-{name}-in-budget"] = Variant(transformed(dict(budget, name=name)), crossed=False)
+        options[f"transform-{name}-in-budget"] = Variant(
+            transformed(dict(budget, name=name), **NO_PRODUCTS), crossed=False
+        )
     if task == "classification":
         folds = dict(tuning_config=dict(TUNING, tuning_n_folds=2))
         return options | {"tuned-rare-class": tuned(folds, table=("rare-class",), crossed=False)}
@@ -201,7 +203,6 @@ def profile(estimator: Any, task: Task) -> Profile:
             "inference_config.OUTLIER_REMOVAL_STD": [1.5, None],
             "inference_config.POLYNOMIAL_FEATURES": [3],
             **({"inference_config.SAMPLE_SUBSAMPLING_METHOD": ["balanced"]} if task == "regression" else {}),
-            "inference_config.MIN_CARDINALITY_FOR_TEXT": [3],
             "inference_config.FEATURE_SUBSAMPLING_CONSTANT_FEATURE_COUNT": [1],
         },
         left_out={
