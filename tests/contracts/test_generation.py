@@ -101,6 +101,21 @@ def test_a_fault_where_two_choices_meet_is_one_finding_of_those_two():
     assert check_contracts(Faulty(), known={"queries/alone/loss=*": "accepted"}).passed
 
 
+def test_one_relation_that_fails_in_several_ways_on_one_kind_of_input_is_one_finding():
+    class Filling(Optional):
+        def fit(self, X, y):
+            return super().fit(np.nan_to_num(X), y)
+
+        def predict(self, X):
+            if np.isnan(X).all(axis=0).any():
+                X = X[:, :] * 0
+            return super().predict(np.nan_to_num(X))
+
+    report = check_contracts(Filling(), only=["queries/alone/missing", "queries/alone/lists/missing-in-queries"])
+    assert {each.kind for each in report.broken} == {"gap", "TypeError"}
+    assert [finding.name for finding in report.findings] == ["queries/alone/missing"]
+
+
 def test_the_rows_cover_every_pair_that_can_meet_unless_a_choice_is_held_to_a_few():
     space = suite_for(specimen_for(Optional())).space
     keys = space.case(key for key, choice in space.choices.items() if choice.plan == "pairs")

@@ -82,8 +82,11 @@ class Findings:
             if judged[cause].kind != "noisy" or cause in names
         }
         findings: dict[Hashable, Outcome] = {}
+        identities: dict[Case, Hashable] = {}
         for cause, root in roots.items():
-            if (identity := self._identity(root)) not in findings:
+            akin = (identity for identity, finding in findings.items() if self._is_akin(root, finding))
+            identity = identities[cause] = next(akin, self._identity(root))
+            if identity not in findings:
                 # A known failure gets a script where it was asked for by name.
                 is_wanted = root.status == "broken" or (root.status == "known" and len(named) <= 5)
                 has_room = sum(bool(each.script) for each in findings.values()) < MOST_SCRIPTS
@@ -93,7 +96,7 @@ class Findings:
             is_old = baseline.is_as_in_format_2(name, self.has_quantiles)
             outcome = replace(judged[case], name=name, as_format_2=is_old, is_a_cause_only=name not in named)
             if cause_of_it := roots.get(causes.get(case, case)):
-                outcome = self._explained(outcome, cause_of_it, findings[self._identity(cause_of_it)])
+                outcome = self._explained(outcome, cause_of_it, findings[identities[cause_of_it.case]])
             yield outcome
 
     def _explained(self, outcome: Outcome, root: Outcome, finding: Outcome) -> Outcome:
@@ -110,9 +113,19 @@ class Findings:
         if outcome.place:
             return outcome.kind, outcome.place
         choices = self.bench.space.ordered(outcome.case)
-        kinds = frozenset(need for each in choices for need in each.needs if need != "unusual")
+        kinds = self._kinds(outcome)
         ways = frozenset(each.slots[:1] or each.name for each in choices if each.stage != "trait" or not kinds)
         return outcome.kind, kinds, ways
+
+    def _is_akin(self, outcome: Outcome, finding: Outcome) -> bool:
+        """One relation or option that goes wrong on one kind of input may do so in several ways."""
+        lead, other = (self.bench.space.lead(each.case) for each in (outcome, finding))
+        is_same = lead is other and lead is not None and lead.stage not in ("trait", "form")
+        is_failure = finding.status == "broken" and outcome.status in ("broken", "refused")
+        return is_same and is_failure and bool(self._kinds(outcome) & self._kinds(finding))
+
+    def _kinds(self, outcome: Outcome) -> frozenset[str]:
+        return frozenset(need for each in self.bench.space.ordered(outcome.case) for need in each.needs) - {"unusual"}
 
     def _excused(self, outcome: Outcome) -> Outcome:
         def covers(pattern: str) -> bool:

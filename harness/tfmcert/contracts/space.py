@@ -25,7 +25,7 @@ DATA = "data/own-table"
 _STAGES = get_args(Stage)
 _LEADING = ("own", "inspect", "ask", "after", "before", "start", "edit", "route", "form", "option", "trait")
 """A case is named for its choice of the first of these stages."""
-_GROUPS = ("routes", "presets", "options", "sizes")
+GROUPS = ("routes", "presets", "options", "sizes")
 """A name may begin with one of these, whichever choice leads its case."""
 
 
@@ -154,7 +154,7 @@ class Space:
         return case if "/" in name and family in self._families(case) and self.is_possible(case) else None
 
     def _families(self, case: Case) -> set[str]:
-        groups = {group for each in self.ordered(case) for group in (each.family, *each.aliases) if group in _GROUPS}
+        groups = {group for each in self.ordered(case) for group in (each.family, *each.aliases) if group in GROUPS}
         return groups | {self.name(case).partition("/")[0]}
 
     def is_covered(self, case: Case, pattern: str) -> bool:

@@ -8,7 +8,7 @@ from tfmcert.contracts.case import PAIRS, PLAIN, SEARCH, Case, Outcome
 from tfmcert.contracts.findings import Findings, Report
 from tfmcert.contracts.known import Known, matches
 from tfmcert.contracts.plan import Covering, drawn
-from tfmcert.contracts.space import DATA, Space
+from tfmcert.contracts.space import DATA, GROUPS, Space
 from tfmcert.contracts.specimen import Specimen
 from tfmcert.errors import InputError, TfmcertWarning, unknown
 from tfmcert.progress import Progress, between, silent
@@ -49,9 +49,14 @@ class Suite:
             return {name: case for name, case in self.first.items() if not name.startswith("large/")}, True
         offered = self.first | {self.space.name(case): case for case in self.space.swept(only)}
         chosen = {name: case for name, case in offered.items() if matches(name, only)}
+        # A family such as `sizes` also has the cases that another of their choices leads.
+        groups = [pattern for pattern in only if pattern in GROUPS]
+        chosen |= {
+            name: case for name, case in self.first.items() if any(self.space.is_covered(case, g) for g in groups)
+        }
         of_pairs = [each for each in only if each.startswith(PAIRS) or matches(f"{PAIRS}/1", [each])]
         for pattern in only:
-            if pattern not in of_pairs and not any(matches(name, [pattern]) for name in offered):
+            if pattern not in of_pairs + groups and not any(matches(name, [pattern]) for name in offered):
                 if (case := self.space.parsed(pattern.removeprefix(f"{SEARCH}/"))) is None:
                     raise unknown("contract", pattern, offered)
                 chosen[pattern] = case

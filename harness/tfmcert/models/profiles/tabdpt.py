@@ -39,7 +39,7 @@ def profile(estimator: Any, task: Task) -> Profile:
         options={"ensemble": Variant(as_given=("n_ensembles",), learns=True, crossed=False)},
         presets={
             "default": Variant(as_given=("n_ensembles",), learns=True, cost=4),
-            "retrieval": Variant(retrieval, dict(context_size=16), learns=True, cost=2),
+            "retrieval": Variant(retrieval, dict(context_size=16), learns=True),
         },
         values={"clip_sigma": [1.5], "temperature": [0.5], "permute_classes": [False]},
         left_out={"use_flash": "it needs a GPU"},
