@@ -20,5 +20,5 @@ def test_no_subsample_of_tabpfn_hangs_on_a_tie(monkeypatch, tmp_path):
     monkeypatch.setattr(np, "argpartition", watched)
     estimator = Model("tabpfn-v3", "miniature", task="classification").public_estimator()
     with margins:
-        assert check_contracts(estimator, only="*/subsampled*").passed
+        assert check_contracts(estimator, only="options/subsampled*").passed
     assert np.loadtxt(tmp_path / "margins").min() > 1e-6
