@@ -245,11 +245,6 @@ def _names_in(code: CodeType) -> set[str]:
     )
 
 
-def _is_installed(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
-
-
 def program(journal: Path, title: str) -> str:
     entries: dict[str, list[str]] = {"import": [], "definition": [], "line": []}
     for entry in journal.read_text(encoding="utf-8").splitlines():
@@ -257,8 +252,6 @@ def program(journal: Path, title: str) -> str:
         entries[kind].append(text.encode().decode("unicode_escape"))
     imports = sorted(entries["import"], key=lambda line: ("__future__" not in line, line.startswith("from"), line))
     # Python looks for modules beside a script, and the estimator's may lie in the folder from which it is run.
-    if not all(_is_installed(line.split()[1]) for line in imports):
-        at = sum("__future__" in line for line in imports)
-        imports.insert(at, 'import sys\n\nsys.path += [".", "src"]')
+    imports.insert(sum("__future__" in line for line in imports), 'import sys\n\nsys.path += [".", "src"]')
     head = "\n".join([f"# {' '.join(title.split())}", *imports])
     return "\n\n\n".join([head, *entries["definition"], "\n".join(entries["line"])]) + "\n"
