@@ -467,6 +467,12 @@ def test_a_fault_breaks_its_contract_and_its_script_fails_until_the_repair(name,
     run(outcome.script)
 
 
+@pytest.mark.parametrize("name", ["subsamples_by_label", "centres_wide_queries_anew", "wraps_around_in_the_cache"])
+def test_a_fault_at_size_is_found_before_the_pairs_without_a_profile(name, monkeypatch):
+    monkeypatch.delattr(Sound, "tfmcert_profile")
+    assert check_contracts(FAULTS[name][1](), only=["queries/*", "values/*"]).findings
+
+
 SETTERS = {
     "divide": lambda: np.seterr(divide="ignore"),
     "precision": lambda: np.set_printoptions(precision=3),

@@ -27,6 +27,7 @@ _LEADING = ("own", "inspect", "ask", "after", "before", "start", "edit", "route"
 """A case is named for its choice of the first of these stages."""
 GROUPS = ("routes", "presets", "options", "sizes")
 """A name may begin with one of these, whichever choice leads its case."""
+_AT_SIZE = ("global-seed", "alone", "shuffled-index", "missing")
 
 
 class Space:
@@ -190,7 +191,7 @@ class Space:
             ]
         # Rows of large tables are few, so what needs a large table to go wrong is tried on each of them.
         for size in (each for each in choices if "sizes" in each.aliases and each.plan == "pairs" and each.cost >= 8):
-            relations = (self.find(name) for name in ("global-seed", "learns")[: 1 + ("more-rows" in size.tags)])
+            relations = (self.find(name) for name in (*_AT_SIZE, *["learns"] * ("more-rows" in size.tags)))
             cases += [self.case([size.key, each.key]) for each in relations if each]
         # So are those of a relative, which reads its table in its own way.
         for relative in (each for each in choices if each.variant.build):
@@ -200,6 +201,7 @@ class Space:
             each.key for each in choices if "saving" in each.tags and each.plan == "pairs" and not each.dominates
         ]
         cases += map(self.case, combinations(savings, 2))
+        cases += [self.case([key, "queries/chunk-edges"]) for key in savings if "cache" in key]
         if DATA in self.choices:
             cases += [self.closure(DATA), *(self.case([DATA, each.key]) for each in choices if _takes_any_table(each))]
         return {self.name(case): case for case in cases if self.is_possible(case)} | self.pinned
