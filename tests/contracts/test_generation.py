@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Ridge
 
 from tfmcert import check_contracts
@@ -114,6 +115,19 @@ def test_one_relation_that_fails_in_several_ways_on_one_kind_of_input_is_one_fin
     report = check_contracts(Filling(), only=["queries/alone/missing", "queries/alone/lists/missing-in-queries"])
     assert {each.kind for each in report.broken} == {"gap", "TypeError"}
     assert [finding.name for finding in report.findings] == ["queries/alone/missing"]
+
+
+def test_the_methods_of_a_single_member_are_compared_in_a_case_of_their_own():
+    class Shortcut(RandomForestClassifier):
+        def __init__(self, n_estimators: int = 3):
+            super().__init__(n_estimators, random_state=0)
+
+        def predict(self, X):
+            return np.roll(super().predict(X), self.n_estimators == 1)
+
+    assert [each.name for each in check_contracts(Shortcut(), only="outputs/likeliest-class/n_*").findings] == [
+        "outputs/likeliest-class/n_estimators=1"
+    ]
 
 
 def test_the_rows_cover_every_pair_that_can_meet_unless_a_choice_is_held_to_a_few():

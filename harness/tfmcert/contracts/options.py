@@ -179,7 +179,7 @@ def _levels(argument: Argument, given: Sequence[Any] | None, declared: list[Choi
         level = option("routes" if is_route else "options", f"{path}={_label(value)}", variant, *tags)
         level = replace(level, instead_of=f"{path}={_label(argument.value)}")
         if IS_MEMBERS(name) and value == 1:  # One member would hide what goes wrong among several.
-            level = replace(level, dominates=True, most_rows=4)
+            level = replace(level, dominates=True, most_rows=4, tags=(*level.tags, "one-member"))
         if _IS_THREADS(name):  # Its threads would compete with the other workers.
             level = replace(level, most_rows=1)
         if isinstance(value, np.random.RandomState | np.random.Generator):  # Each use may draw from it.

@@ -202,6 +202,9 @@ class Space:
         ]
         cases += map(self.case, combinations(savings, 2))
         cases += [self.case([key, "queries/chunk-edges"]) for key in savings if "cache" in key]
+        # Methods often have a shortcut of their own for one member, which a row's other options could avoid.
+        methods = [each for each in choices if (each.family, each.stage, each.plan) == ("outputs", "inspect", "pairs")]
+        cases += [self.case([one.key, each.key]) for one in choices if "one-member" in one.tags for each in methods]
         if DATA in self.choices:
             cases += [self.closure(DATA), *(self.case([DATA, each.key]) for each in choices if _takes_any_table(each))]
         return {self.name(case): case for case in cases if self.is_possible(case)} | self.pinned
