@@ -373,7 +373,7 @@ def test_the_end_of_its_process_costs_one_contract(end, status, detail):
 
     only = ["tables/long", "queries/alone/plain", "values/float32"]
     report = check_contracts(Ending, only=only, timeout=3 if status == "undecided" else None)
-    assert statuses(report) == dict(zip(only, [status, "broken", "holds"], strict=True))
+    assert [statuses(report)[name] for name in only] == [status, "broken", "holds"]
     assert detail in next(each.detail for each in report.contracts if each.name == "tables/long")
 
 
