@@ -1,5 +1,6 @@
 """The ways to reach a verdict: from the exact Hessian, from a sketch of it, or from predictions alone."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from math import isfinite
 from typing import Any
@@ -76,7 +77,8 @@ SIZE = "standard deviations, or probability"
 
 def _by_refitting(case: Case) -> Result:
     fit, labels = case.refitter, case.rows.labels
-    with watching_precision() as precision:
+    model = case.subject.model
+    with watching_precision() as precision, model.fast_arithmetic() if model else nullcontext():
         found = certify_refitter(fit, labels, case.setting.budget, case.setting.seed, case.progress)
     result = Result(verdict=found.verdict, reason=found.reason, precision=precision.name)
     if found.verdict == "undecided":

@@ -8,7 +8,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from tfmcert.data.features import encode_features
+from tfmcert.derivatives import onednn
 from tfmcert.derivatives.evaluation import plain_torch
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import AssumptionError, InputError, TfmcertError, TfmcertWarning, UnavailableError, summary, unknown
@@ -26,7 +27,7 @@ from tfmcert.geometry.manifold import Array, Scaling, as_array, standardize
 from tfmcert.models import registry
 from tfmcert.models.adapter import Adapter, Config, Replay, literal
 from tfmcert.models.calls import KeptWeights, package_call, usable_device
-from tfmcert.models.weights import resolve
+from tfmcert.models.weights import resolve, size_of
 
 # The package is fitted on OFFSET + SPREAD * z-scores. It loses no digits on those, whatever the raw units,
 # and it still has to standardize them, so the check that it does is a real one.
@@ -62,6 +63,14 @@ class Model:
     @property
     def release(self) -> str:
         return f"{self.adapter.package} {self.package_version}"
+
+    @property
+    def weight_bytes(self) -> int:
+        return size_of(self.checkpoint.path)
+
+    def fast_arithmetic(self) -> AbstractContextManager[Any]:
+        """For many predictions that are not timed. An added model may compile its layers, so it is left alone."""
+        return onednn.linear_layers() if self.name in registry.BUILT_IN and self.device == "cpu" else nullcontext()
 
     def label_map(self, X: Any, y: Any, X_query: Any) -> "LabelMap":
         """Fit the package on the context, capture its network call, and check the capture."""

@@ -94,7 +94,7 @@ def resolve(model: str, weights: str | Path, task: Task = "regression", device: 
             keywords = ", ".join([*KEYWORDS, *(f"{name}[:SEED]" for name in RANDOM_RECIPES)])
             raise InputError(f"no checkpoint at {str(weights)!r}; give an existing path or one of {keywords}")
         checkpoint = Checkpoint("file", f"file {path.absolute().name}", path.absolute())
-    _require_room(model, _size(checkpoint.path), device)
+    _require_room(model, size_of(checkpoint.path), device)
     _refuse_pickled_code(checkpoint.path)
     return checkpoint
 
@@ -145,7 +145,7 @@ def _write_random_copy(model: str, task: Task, recipe: RandomRecipe, seed: int, 
     scratch = tempfile.TemporaryDirectory(prefix="tfmcert-")
     path = Path(scratch.name) / architecture.checkpoint_name
     architecture.save(random_copy(architecture, recipe.size, seed, unit_gains=recipe.unit_gains), recipe.size, path)
-    _require_room(model, _size(path), device)
+    _require_room(model, size_of(path), device)
     return Checkpoint("random", f"{recipe.description}, seed {seed}", path, scratch)
 
 
@@ -156,7 +156,7 @@ def _require_room(model: str, size: int, device: str) -> None:
         require_room_for_weights(f"{model} on {device}", size, device)
 
 
-def _size(checkpoint: Path) -> int:
+def size_of(checkpoint: Path) -> int:
     return sum(file.stat().st_size for file in files_of(checkpoint))
 
 
