@@ -1,6 +1,7 @@
 """A process in which an estimator can exit, abort, hang or change its folder without harm to its caller."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -100,6 +101,9 @@ def _prepare(state: Any, threads: int, folder: str, parent: int) -> None:
     global _state, _STARTING
     _STARTING = threading.Lock()  # It was forked while the lock was held, and may start workers of its own.
     _state, tempfile.tempdir = state, folder
+    # A fit makes many objects that outlive it briefly, and each full collection would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(20_000, 5, 5)
     faulthandler.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 
@@ -209,6 +210,22 @@ def test_settings_side_by_side_give_the_serial_records(grid, tmp_path, two_cores
     assert runner.run(settings, tmp_path / "both").measured == 2
     assert without_timing(tmp_path / "both") == without_timing(tmp_path / "serial")
     assert runner.run(settings, tmp_path / "both").reused == 2
+
+
+def test_contracts_side_by_side_start_first_and_divide_the_cores(grid, tmp_path, two_cores, monkeypatch):
+    def noting(unit, *rest):
+        with (tmp_path / "started").open("a") as file:
+            print(unit.setting.variant, joblib.cpu_count(), file=file)
+        return attempt(unit, *rest)
+
+    attempt, more = (
+        local.attempt,
+        CONTRACTS_TOO.partition('"network"')[2].replace('name = "contracts"', 'name = "more"'),
+    )
+    monkeypatch.setattr(local, "attempt", noting)
+    runner.run(read_grid(grid(CONTRACTS_TOO + more, contexts=1)), tmp_path / "out")
+    *first, last = (tmp_path / "started").read_text().splitlines()
+    assert (sorted(first), last) == (["contracts 1", "more 1"], "network 1")
 
 
 def test_a_setting_that_ends_its_process_fails_alone(grid, tmp_path, two_cores, monkeypatch):

@@ -1,5 +1,6 @@
 """Units on this machine: one after another, or side by side where that is faster and memory allows."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,6 @@ from tfmcert.measure.measurements.cost import COST
 from tfmcert.measure.pipeline import Bench, Request
 from tfmcert.measure.setting import Setting
 from tfmcert.models import registry
-from tfmcert.models.calls import files_of
 from tfmcert.progress import between
 from tfmcert.runs.units import Attempt, Unit, attempt, failure
 from tfmcert.workers import Lost, Worker
@@ -67,7 +67,7 @@ def _workers_for(units: list[Unit], request: Request) -> int:
         bench = Bench()
         bench.inputs(settings[0], units[0].context)  # The workers inherit the imports, and the listing of the code.
         model = bench.subject(settings[0]).model
-        weights = sum(file.stat().st_size for file in files_of(model.checkpoint.path)) if model else 0
+        weights = model.weight_bytes if model else 0
         return min(most, budget(request.memory, torch.device("cpu")) // (WORKER_BYTES + WEIGHT_COPIES * weights))
     return 1
 
@@ -75,11 +75,13 @@ def _workers_for(units: list[Unit], request: Request) -> int:
 def _side_by_side(units: list[Unit], request: Request, count: int) -> Iterator[tuple[Unit, Attempt]]:
     fractions, shares = RawArray("d", len(units)), _shares(units)
     each = Request(budget(request.memory, torch.device("cpu")) // count)
-    waiting, running = list(range(len(units))), dict[Future[Attempt], tuple[int, Worker]]()
+    # The contracts take longest, so they start first and divide the cores among them, and the others fill the gaps.
+    waiting = sorted(range(len(units)), key=shares.__getitem__, reverse=True)
+    cores = -(-loky.cpu_count() // min(count, shares.count(max(shares))))
+    running = dict[Future[Attempt], tuple[int, Worker]]()
     with ThreadPoolExecutor(count) as callers, ExitStack() as stack:
-        idle = [
-            Worker((units, Bench(), each, fractions), max(1, torch.get_num_threads() // count)) for _ in range(count)
-        ]
+        threads = max(1, torch.get_num_threads() // count)
+        idle = [Worker((units, Bench(), each, fractions, cores), threads) for _ in range(count)]
         for worker in idle:
             stack.callback(worker.stop)
         while waiting or running:
@@ -98,6 +100,7 @@ def _side_by_side(units: list[Unit], request: Request, count: int) -> Iterator[t
             request.progress(float(np.dot(shares, fractions)))
 
 
-def _attempt(state: tuple[list[Unit], Bench, Request, Any], index: int) -> Attempt:
-    units, bench, request, fractions = state
+def _attempt(state: tuple[list[Unit], Bench, Request, Any, int], index: int) -> Attempt:
+    units, bench, request, fractions, cores = state
+    os.environ["LOKY_MAX_CPU_COUNT"] = str(cores)
     return attempt(units[index], bench, replace(request, progress=partial(fractions.__setitem__, index)))
