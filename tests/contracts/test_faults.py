@@ -230,6 +230,14 @@ def __getstate____loses_its_scale(self, sound):
     return vars(self) | ({"scale_": 1.0} if hasattr(self, "scale_") else {})
 
 
+@fault("memory/pickled/plain")
+def __getstate____spoils_the_original(self, sound):
+    state = dict(vars(self))
+    if hasattr(self, "scale_"):
+        self.scale_ = 1.0
+    return state
+
+
 @fault("memory/untouched/missing-in-queries")
 def numbers__fills_the_callers_array(self, sound, X):
     return sound(self, np.nan_to_num(X, copy=False) if isinstance(X, np.ndarray) and X.flags.writeable else X)

@@ -3,7 +3,9 @@
 import enum
 import itertools
 import socket
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -14,9 +16,11 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import Ridge
 
 from tfmcert import check_contracts
+from tfmcert.contracts import plan
 from tfmcert.contracts.plan import Covering, shrunk
 from tfmcert.models.model import Model
 from tfmcert.models.profiles.checking import specimen_for, specimen_of, suite_for
+from tfmcert.models.profiles.tabpfn import save_fit_state
 
 
 class Loss(enum.Enum):
@@ -146,8 +150,53 @@ def test_the_rows_cover_every_pair_that_can_meet_unless_a_choice_is_held_to_a_fe
         for a, b in itertools.combinations(free, 2)
         if a.heeds(b) and b.heeds(a) and space.is_possible(both := space.case([a.key, b.key])) and both != cause
     ]
-    assert len(wanted) > 40 * len(rows)
+    assert sum(map(space.cost, wanted)) > 10 * sum(map(space.cost, rows))
     assert [sorted(pair) for pair in wanted if not any(pair <= row for row in rows)] == []
+
+
+def test_slow_choices_meet_others_last_and_within_their_budget():
+    space = suite_for(specimen_for(Optional())).space
+    rows = Covering(space, space.case(k for k, c in space.choices.items() if c.plan == "pairs")).next_rows(1000)
+    large = [row for row in rows if any("large" in each.tags for each in space.ordered(row))]
+    assert len(large) == 2
+    assert rows.index(large[0]) > len(rows) / 2
+    assert all(len(row) > 15 and max(each.fits for each in space.ordered(row)) < 0.5 for row in large)
+    assert all(space.cost(row) <= plan.MOST_COST for row in rows if row not in large)
+
+
+def test_a_row_that_only_learns_a_signal_covers_no_pair_of_its_options():
+    space = suite_for(specimen_for(Optional())).space
+    keys = ["outputs/learns/gaps", "options/mode=careful", "options/extra=True"]
+    covering = Covering(space, keys)
+    covering.cover(space.case(keys))
+    assert (covering.covered, covering.next_rows(5)) == (2, [space.case(keys[1:])])
+
+
+def test_a_known_pair_that_holds_is_tried_alone_and_kept_out_of_the_rows():
+    class Faulty(Optional):
+        def predict(self, X):
+            return super().predict(X) + (self.extra and self.loss is Loss.ABSOLUTE and len(X) == 1)
+
+    entry = dict(contracts=["options/loss=ABSOLUTE/extra=True"], reason="with a lone query", sometimes=True)
+    report = check_contracts(Faulty(), known=[entry])
+    pair = {"options/loss=ABSOLUTE", "options/extra=True"}
+    assert [(each.name, each.status) for each in report.contracts if pair <= each.case] == [
+        (entry["contracts"][0], "holds")
+    ]
+
+
+@pytest.mark.parametrize("stem", ["", "of the file", "of the whole path"])
+def test_saving_must_spare_the_files_that_are_named_like_the_saved_one(stem, tmp_path):
+    class Saving:
+        def save_fit_state(self, path):
+            stems = {"": path.with_name("own"), "of the file": path.with_suffix("")}
+            scratch = Path(f"{stems.get(stem, str(path).replace('model.tabpfn_fit/', 'model/'))}.zip")
+            scratch.parent.mkdir(exist_ok=True)
+            scratch.write_text("state")
+            scratch.rename(path)
+
+    with pytest.raises(AssertionError, match="saving removed") if stem else nullcontext():
+        assert save_fit_state(Saving(), tmp_path / "model.pkl").read_text() == "state"
 
 
 def test_every_case_is_found_again_by_its_name():

@@ -14,7 +14,7 @@ import joblib
 import torch
 
 from tfmcert.contracts import baseline, upgrade
-from tfmcert.contracts.case import Case, Outcome
+from tfmcert.contracts.case import Case, Choice, Outcome
 from tfmcert.contracts.judge import Judge
 from tfmcert.contracts.plan import shrunk
 from tfmcert.contracts.recording import program
@@ -46,6 +46,7 @@ class Bench:
         self.workers = [Worker(self._judge, threads) for _ in range(specimen.workers)]
         weakref.finalize(self, _stop, self.workers)
         self.judged: dict[Case, Outcome] = {}
+        self._hands: dict[frozenset[Choice], int] = {}
         self.seconds: float | None = None
         """What one plain fit and prediction take."""
 
@@ -55,12 +56,12 @@ class Bench:
     def run(self, cases: Iterable[Case], progress: Progress = silent) -> None:
         self._deal(self.outcome, {case: self.space.cost(case) for case in cases if case not in self.judged}, progress)
 
-    def outcome(self, case: Case, worker: Worker | None = None) -> Outcome:
+    def outcome(self, case: Case, worker: Worker | None = None, is_a_step: bool = False) -> Outcome:
         if case not in self.judged:
-            self.judged[case] = self._judged_anew(case, worker or self.workers[0])
+            self.judged[case] = self._judged_anew(case, worker or self.workers[0], is_a_step)
         return self.judged[case]
 
-    def _judged_anew(self, case: Case, worker: Worker) -> Outcome:
+    def _judged_anew(self, case: Case, worker: Worker, is_a_step: bool) -> Outcome:
         base = case & {DATA}
         blank = Outcome("", "skipped", case=case, inputs=baseline.inputs(case))
         if unpromised := sorted(case & self.space.unpromised):
@@ -68,7 +69,7 @@ class Bench:
         if case != base and self.is_blocked(base):
             return replace(blank, detail=f"it fails on {self.space.name(base)}", finding=self.space.name(base))
         try:
-            return worker.call(Judge.__call__, case, timeout=self._limit(case))
+            return worker.call(Judge.__call__, case, is_a_step, timeout=self._limit(case))
         except Lost as loss:
             # The system ends a process that takes too much memory by SIGKILL.
             if loss.code in (None, -9):
@@ -101,9 +102,11 @@ class Bench:
             for lane in lanes:
                 stack.callback(lane.shutdown, wait=False, cancel_futures=True)
             for case in sorted(costs, key=costs.__getitem__, reverse=True) if len(lanes) > 1 else costs:
-                # A relative, such as one that fine-tunes, imports much, which one worker does for all.
-                is_of_a_relative = any(choice.variant.build for choice in self.space.ordered(case))
-                hand = 0 if is_of_a_relative else loads.index(min(loads))
+                # Cases of one slow table share its expected answers, and those of a relative share its imports.
+                slow = frozenset(each for each in self.space.ordered(case) if each.slowdown >= 8 or each.variant.build)
+                hand = self._hands.get(slow, loads.index(min(loads))) % len(loads)
+                if slow:
+                    self._hands[slow] = hand
                 loads[hand] += costs[case]
                 tasks[lanes[hand].submit(work, case, self.workers[hand])] = costs[case]
             done = 0.0
@@ -117,7 +120,7 @@ class Bench:
         left = sorted((case for case in dict.fromkeys(cases) if self.judged[case].kind), key=len)
 
         def how(case: Case, worker: Worker | None = None) -> tuple[str, str]:
-            return self.outcome(case, worker).kind, self.judged[case].place
+            return self.outcome(case, worker, is_a_step=True).kind, self.judged[case].place
 
         def shrink(case: Case, worker: Worker) -> None:
             def fails_alike(less: Case) -> bool:

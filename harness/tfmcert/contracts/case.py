@@ -97,6 +97,7 @@ class Choice:
     plan: Literal["pairs", "alone", "each", "search"] = "pairs"
     """It is tried alone and in all pairs; only alone; only with each choice that it takes; or only by a search."""
     cost: float = 1.0
+    """The factor by which a trait, option or route slows every fit. For any other choice, the fits that it adds."""
     most_rows: int | None = None
     """It is so slow, or leaves so little to compute, that the plan gives it only a few rows."""
     dominates: bool = False
@@ -111,6 +112,14 @@ class Choice:
     @cached_property
     def marks(self) -> frozenset[str]:
         return frozenset({self.name, self.stage, *self.slots, *self.needs, *self.tags})
+
+    @cached_property
+    def slowdown(self) -> float:
+        return self.cost if self.stage in ("trait", "option", "route") else 1.0
+
+    @cached_property
+    def fits(self) -> float:
+        return 0.0 if self.stage in ("trait", "option", "route") else self.cost
 
     @cached_property
     def words(self) -> list[str]:

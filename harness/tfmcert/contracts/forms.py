@@ -10,7 +10,7 @@ from tfmcert.contracts.case import Choice, declaring
 
 FORMS: list[Choice] = []
 SAME = "The same values give the same answers in another dtype, container, layout or index."
-form = declaring(FORMS, "values", "form", parts="XQ", statement=SAME)
+form = declaring(FORMS, "values", "form", parts="XQ", statement=SAME, cost=0.0)
 labels = partial(form, parts="y")
 in_frame = partial(form, implies=("frame",))
 SINGLE, HALF = 5e-3, 5e-2
@@ -77,7 +77,7 @@ def lists(part: Any) -> Any:
     return np.asarray(part).tolist()
 
 
-@form("frames", slots=("container",))
+@form("frames", slots=("container",), cost=0.3)
 def frame(part: Any) -> Any:
     """The columns' names are not in alphabetical order."""
     names = [f"x{number}" for number in range(part.shape[1], 0, -1)]

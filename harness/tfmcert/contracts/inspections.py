@@ -21,7 +21,7 @@ from tfmcert.estimator import as_floats, named_parameters, scikit_learn_paramete
 
 _DECLARED: list[Choice] = []
 outputs = declaring(_DECLARED, "outputs", "inspect")
-memory = declaring(_DECLARED, "memory", "inspect")
+memory = declaring(_DECLARED, "memory", "inspect", cost=0.1)
 process = declaring(_DECLARED, "memory", "own", takes=("option", "route"))
 SCIKIT_LEARN = ("check_estimators_unfitted", "check_get_params_invariance", "check_n_features_in_after_fitting")
 

@@ -23,6 +23,9 @@ from tfmcert.contracts.trial import MARGIN, WELL_FORMED, TooNoisy, Trial, Violat
 from tfmcert.derivatives.memory import is_exhausted
 from tfmcert.errors import summary
 
+ROW = 8
+"""A case of so many choices was planned or drawn. Those that stand for themselves have fewer."""
+
 
 @dataclass
 class Judge:
@@ -31,18 +34,20 @@ class Judge:
     keeps_outputs: bool = False
     """Whether to measure, for a baseline, how far rounding moves the outputs."""
 
-    def __call__(self, case: Case) -> Outcome:
-        outcome = self._once(case)
+    def __call__(self, case: Case, is_a_step: bool = False) -> Outcome:
+        """A step on the way to a failure's cause is reported only if it fails, so it needs no outputs if it holds."""
+        outcome = self._once(case, is_a_step)
         # The first use of an option may import modules, which set things of their own.
-        return self._once(case) if outcome.kind == require_settings.__name__ else outcome
+        return self._once(case, is_a_step) if outcome.kind == require_settings.__name__ else outcome
 
-    def _once(self, case: Case) -> Outcome:
+    def _once(self, case: Case, is_a_step: bool) -> Outcome:
         choices = self.space.ordered(case)
         self._fence.stopped = ""
         trial = Trial(self.specimen, choices)
         with isolated() as self.specimen.memo["settings"], self.specimen.weights_kept():
             outcome = self._judged(trial)
-            if trial.results.outputs and self.keeps_outputs and outcome.status in ("holds", "broken"):
+            is_reported = outcome.status == "broken" or (outcome.status == "holds" and not is_a_step)
+            if trial.results.outputs and self.keeps_outputs and is_reported:
                 outcome = self._with_outputs(outcome, trial)
         if case == {DATA} and outcome.status in ("refused", "skipped"):
             outcome = replace(outcome, status="undecided", detail=f"it refuses the table: {outcome.detail}")
@@ -173,6 +178,8 @@ class Judge:
         variants = [choice.variant for choice in trial.choices]
         if len(variants) > 2 and any(variant.hashes for variant in variants):
             return outcome  # What other options compute hashes differently on another processor.
+        if len(variants) >= ROW and any(choice.slowdown >= 4 for choice in trial.choices):
+            return outcome  # A row's leeway takes one more of its slow fits, and the slow choice has outputs alone.
         is_touchy = any(variant.coarse or variant.hashes or "columns" in variant.size for variant in variants)
         is_mild = len(trial.at("trait", "option")) <= 2 and not is_touchy
         noise = (Trial(self.specimen, []) if self.specimen.profile.stable and is_mild else trial).noise(1)

@@ -155,7 +155,10 @@ def learns_from(trial: Trial, signal: Signal, only_heeded: bool = False, noise_f
     found = fit(trial, easy_task(trial, signal, scale, noise_first=noise_first))
     if found.skill >= 1 - LOSS and not trial.tape.records:
         return
-    heeded, others = found.effect(of_signals=True), found.effect(of_signals=False)
+    heeded = found.effect(of_signals=True)
+    if heeded > 0.01 * scale and (is_untrained or only_heeded):
+        return
+    others = found.effect(of_signals=False)
     if trial.has("missing") and heeded == others == 0 and "missing" not in trial.specimen.profile.accepts:
         raise SkipTest("it does not take missing cells: all queries get one answer, as if NaN had spread")
     # A model that is sensitive to scale may learn a column badly, but then it heeds the column, or heeds none.

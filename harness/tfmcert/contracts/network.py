@@ -53,7 +53,8 @@ def _watched(trial: Trial, model: Any, Q: Any, note: Callable[..., Any]) -> list
     return trial.tape.call("seen", watching, method, trial.shown(Q, "Q"), trial.call(model), note)
 
 
-@network("inspect")(excludes=("missing", "invalid", "text", "discrete"))  # A new category may count as missing.
+# A new category may count as missing.
+@network("inspect")(excludes=("missing", "invalid", "text", "discrete"), cost=0.7)
 def finite(trial: Trial) -> None:
     """From a table of finite cells, only finite numbers reach the network."""
     seen = _watched(trial, trial.model, trial.logical[2], not_finite)

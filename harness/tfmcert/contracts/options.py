@@ -48,10 +48,13 @@ _IS_BATCH = _words("batch|batched|chunk|chunked|block_size")
 _IS_TRAINING = _words("epoch|max_iter|n_iter|learning_rate|lr|step")
 _IS_APPROXIMATE = _words("amp|autocast|half|mixed_precision|fp16|bf16|quantized?")
 _IS_PRECISION = _words("precision|dtype|bit")
+_IS_FITTED_BY_SEARCH = re.compile(r"power|kdi|johnson|box.?cox").search
 _IS_OUTPUT = re.compile(r"return|output|quantile|alpha|level|^pred|raw").search
 IS_MEMBERS = _words("n_estimator|n_ensemble|member|ensemble_size")
 _IS_ROWS, _IS_COLUMNS = _words("row|sample|subsample|context"), _words("feature|column|component")
 SMALL_BATCH = 3
+SLOW = 1.8
+"""The cost of an option that is too slow for large tables, but that meets every other choice."""
 MOST_CROSSED = 4
 """An argument's further values meet only the traits and the checks of learning, since each adds a set of rows."""
 
@@ -91,7 +94,7 @@ def option(family: str, name: str, variant: Variant, *tags: str) -> Choice:
     holders = [path[: found.start()] for path in paths for found in re.finditer(r"\.", path)]
     # Hashed features change with their dtype and units, and a relative takes none of this estimator's options.
     excludes = ("dtype", "label-dtype", "edit") * variant.hashes + ("option", "route", "package") * bool(variant.build)
-    is_rough, is_slow = variant.coarse or variant.floor > 1e-2, "small-batches" in tags or variant.cost >= 2
+    is_rough, is_slow = variant.coarse or variant.floor > 1e-2, "small-batches" in tags or variant.cost >= SLOW
     return Choice(
         family,
         name,
@@ -115,7 +118,7 @@ def option(family: str, name: str, variant: Variant, *tags: str) -> Choice:
 def _most_rows(variant: Variant, is_rough: bool) -> int | None:
     if variant.as_given:  # The defaults are what users run.
         return 6 if variant.cost < 8 else 3
-    return 2 if variant.build else 3 if is_rough or variant.cost > 1 else None
+    return 2 if variant.build else 3 if is_rough or variant.cost >= 2 else None
 
 
 def options_of(specimen: Specimen) -> tuple[list[Choice], dict[str, str]]:
@@ -166,7 +169,9 @@ def _levels(argument: Argument, given: Sequence[Any] | None, declared: list[Choi
         learns = not is_guess and not isinstance(value, float)
         is_count = isinstance(value, int) and not isinstance(value, bool)
         is_route = is_neutral and not (_IS_APPROXIMATE(name) or _IS_PRECISION(name) or (is_guess and _IS_ROWS(name)))
-        cost = 2 if IS_MEMBERS(name) and is_count and value > 2 else 1
+        cost = 2 if IS_MEMBERS(name) and is_count and value > 2 else 1.0
+        if isinstance(value, str) and (IS_MEMBERS(name) or _IS_FITTED_BY_SEARCH(value)):
+            cost = SLOW
         # Several guessed limits in one configuration soon leave no column or row, which tells nothing.
         is_crossed = not (is_guess and "." in path)
         variant = replace(argument.setting(value), coarse=coarse, learns=learns, cost=cost, crossed=is_crossed)

@@ -15,8 +15,12 @@ import numpy as np
 from tfmcert.contracts.case import RELATIONS, Case, Choice
 from tfmcert.contracts.space import Space
 
-MOST_COST = 40
-"""In plain fits. Costs multiply, so a row with every slow choice would take longer than all the others together."""
+MOST_COST, FITS_WHEN_SLOW = 16, 8
+"""A row's cost in plain fits, or in fits of its slow choice. Costs multiply, and one row could outlast the rest."""
+THRIFT = 0.15
+"""At 0 the rows take a sixth longer on TabICL, and above this there are only more of them."""
+LEAST_FITS = 3
+"""Those of any row: the expected side, the other side, and one for the leeway."""
 _REPEATABLE: dict[str, Any] = dict(database=None, derandomize=True, deadline=None)
 
 
@@ -34,10 +38,14 @@ class Covering:
         self.implied = np.array([[other in space.closure(key) for other in self.keys] for key in self.keys], dtype=bool)
         clash = np.array([[a.clashes(b) for b in self.choices] for a in self.choices]) & ~self.implied & ~self.implied.T
         self.clash = self.implied @ clash @ self.implied.T
-        heeds = np.array([[a.heeds(b) for b in self.choices] for a in self.choices])
+        self.heeds = np.array([[a is b or a.heeds(b) for b in self.choices] for a in self.choices])
+        self.is_signal = np.array(["signal" in choice.slots for choice in self.choices])
         self.heavy = self.implied @ np.array([_is_heavy(choice) for choice in self.choices])
+        self.rationed = self.implied @ np.array([choice.most_rows is not None for choice in self.choices]) | self.heavy
+        self.slowdown, self.fits = np.array([(choice.slowdown, choice.fits) for choice in self.choices]).T
         self.dominant = self.implied @ np.array([choice.dominates for choice in self.choices])
-        self.wanted = heeds & heeds.T & ~(self.clash | self.implied | self.implied.T | np.outer(self.heavy, self.heavy))
+        never_planned = self.clash | self.implied | self.implied.T | np.outer(self.heavy, self.heavy)
+        self.wanted = self.heeds & self.heeds.T & ~never_planned
         self.causes: list[Case] = []
         self.covered, self.given_up, self.rows = 0, 0, Counter[str]()
 
@@ -51,9 +59,13 @@ class Covering:
     def _case(self, members: np.ndarray) -> Case:
         return frozenset(compress(self.keys, members))
 
+    def _counted(self, members: np.ndarray) -> np.ndarray:
+        """Those whose pairs a row covers. A row that only asks whether a signal is learned judges nothing else."""
+        alone = members & self.is_signal & self.heeds[:, members].all(axis=1)
+        return next((each for each in (alone, members & self.dominant) if each.any()), members)
+
     def _pairs(self, members: np.ndarray) -> np.ndarray:
-        dominant = members & self.dominant
-        pairs = np.outer(members, dominant if dominant.any() else members)
+        pairs = np.outer(members, self._counted(members))
         return pairs | pairs.T
 
     def cover(self, row: Case, is_judged: bool = True) -> None:
@@ -92,23 +104,47 @@ class Covering:
             used.update(rows[-1])
 
     def _row(self, wanted: np.ndarray, is_off: np.ndarray) -> np.ndarray:
-        """Start from a wanted pair, and add whichever choice covers the most until none covers any."""
+        """Start from a wanted pair, and add whichever choice is worth the most until none is worth its time.
+
+        A choice that covers g more pairs, and makes a row of p pairs slower by the share r, is worth g - THRIFT p r.
+        """
         counts = wanted.sum(axis=1)
-        first = int(np.argmax(counts + len(counts) * (self.heavy & (counts > 0))))
-        members = self.implied[first] | self.implied[np.argmax(wanted[first] * (1 + counts))]
-        budget = max(MOST_COST, self.choices[first].cost * (5 if "large" in self.choices[first].tags else 12))
-        is_free = ~self.heavy & (~is_off | self.heavy[first]) & (counts > 0)
+        first, partners, is_free = self._start(wanted, is_off)
+        members = self.implied[first] | self.implied[np.argmax(partners * (1 + counts) / self.slowdown**2)]
+        budget = max(MOST_COST, FITS_WHEN_SLOW * self.slowdown[first])
         while True:
             is_free &= ~members & ~self.clash[members].any(axis=0)
-            counted = members & self.dominant if (members & self.dominant).any() else members
-            gains = is_free * (wanted[counted].sum(axis=0) + len(counts) * (wanted[first] & self.heavy[first]))
-            if not gains.any():
+            counted, added = self._counted(members), self.implied & ~members
+            # A rationed choice has few rows, so its own pairs come before all others.
+            gains = wanted[counted].sum(axis=0) + len(counts) * (wanted[first] & self.rationed[first])
+            more_fits = added @ self.fits / (LEAST_FITS + self.fits[members].sum())
+            slower = np.exp(added @ np.log(self.slowdown)) * (1 + more_fits) - 1
+            # Rounding keeps the plan the same on every processor.
+            worth = (is_free * (gains - THRIFT * wanted[np.ix_(counted, members)].sum() / 2 * slower)).round(6)
+            if worth.max() <= 0:
                 return members
-            best = int(np.argmax(gains + (gains > 0) * counts / (counts.max() + 1)))
+            best = int(np.argmax((worth > 0) * (worth + counts / (counts.max() + 1))))
             is_free[best] = False
             row = self._case(members | self.implied[best])
             if self.space.cost(row) <= budget and not any(cause <= row for cause in self.causes):
                 members = members | self.implied[best]
+
+    def _start(self, wanted: np.ndarray, is_off: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+        """The choice that leads the next row, those of which one must join it, and those that may."""
+        is_common = ~self.rationed & ~self.is_signal
+        if (counts := (wanted & is_common).sum(axis=1) * ~self.rationed).any():
+            first = int(np.argmax(counts))
+            # A signal has a table of its own, so it shares no fit with a row's traits and relations.
+            is_free = (
+                self.heeds[first] & is_common if self.is_signal[first] else ~(self.heavy | self.is_signal | is_off)
+            )
+            return first, wanted[first] & is_common, is_free
+        # The rationed choices come last, when the causes of failures are known and can be kept out of their rows.
+        counts = wanted.sum(axis=1) * self.rationed
+        first = int(np.argmax(counts + len(counts) * (self.heavy & (counts > 0))))
+        is_free = ~(self.rationed if self.dominant[first] else self.heavy)
+        # A large table meets the relations that take further fits in cases of their own.
+        return first, wanted[first], is_free & ((self.fits < 0.5) | ("large" not in self.choices[first].tags))
 
 
 def drawn(space: Space, keys: Iterable[str], causes: Sequence[Case], examples: int) -> list[Case]:
@@ -136,7 +172,7 @@ def drawn(space: Space, keys: Iterable[str], causes: Sequence[Case], examples: i
 def shrunk(space: Space, case: Case, fails_alike: Callable[[Case], bool]) -> Case:
     """Leave out ever smaller groups of choices, for as long as it fails in the same way."""
     # The slow choices go first, since every later step is the cheaper for it.
-    for is_slow in (lambda each: each.cost >= 8, lambda each: each.cost > 1, lambda each: each.stage in RELATIONS):
+    for is_slow in (lambda each: each.cost >= 6, lambda each: each.stage in RELATIONS, lambda each: each.cost > 1):
         less = space.without(case, (choice.key for choice in space.ordered(case) if is_slow(choice)))
         case = less if less != case and fails_alike(less) else case
     size = max(1, len(case) // 2)

@@ -15,7 +15,7 @@ import sklearn
 import torch
 
 from tfmcert.contracts import tables
-from tfmcert.contracts.case import Choice, Table, declaring
+from tfmcert.contracts.case import RELATIONS, Choice, Table, declaring
 from tfmcert.contracts.profile import Saving
 from tfmcert.contracts.specimen import Specimen
 from tfmcert.contracts.tables import QUERIES, stacked, take, with_numbers
@@ -26,12 +26,12 @@ from tfmcert.estimator import with_options
 _DECLARED: list[Choice] = []
 ANY_TABLE = ("any-table",)
 """Marks a relation that runs on the user's own table too."""
-edit = declaring(_DECLARED, "equivariance", "edit")
-start = declaring(_DECLARED, "memory", "start")
+edit = declaring(_DECLARED, "equivariance", "edit", cost=0.0)
+start = declaring(_DECLARED, "memory", "start", cost=0.0)
 before = declaring(_DECLARED, "memory", "before", slots=("history",))
 after = declaring(_DECLARED, "memory", "after")
-ask = declaring(_DECLARED, "queries", "ask", slots=("queries",))
-ask_of_values = declaring(_DECLARED, "values", "ask", slots=("queries",))
+ask = declaring(_DECLARED, "queries", "ask", slots=("queries",), cost=0.0)
+ask_of_values = declaring(_DECLARED, "values", "ask", slots=("queries",), cost=0.0)
 Answers = tuple[Any, Any]
 """Answers, and the rows of the plain queries that they are for."""
 LARGEST_COPY = 4 * 2**30
@@ -223,14 +223,14 @@ def unfitted_copy(original: Any) -> Any:
     return made
 
 
-@before()
+@before(cost=0.1)
 def copied_unfitted(trial: Trial) -> None:
     """A copy of an unfitted estimator does not look fitted, and fits as the original would."""
     require_room(trial, 1)
     trial.model = trial.tape.call("model", unfitted_copy, trial.model)
 
 
-@after(slots=("meanwhile",), tags=(*ANY_TABLE, "asks-first"))
+@after(slots=("meanwhile",), tags=(*ANY_TABLE, "asks-first"), cost=1.5)
 def earlier_calls(trial: Trial) -> None:
     """An answer does not depend on earlier queries, and is not overwritten by later ones."""
     tape, (_, y, Q) = trial.tape, trial.logical
@@ -300,17 +300,25 @@ def scramble(*parts: Any) -> None:
             part[...] = np.roll(part, 1, axis=0)[::-1]
 
 
-@after(promise="own-copy", excludes=("untouched", "context-itself"), tags=("any-option",))
+@after(promise="own-copy", excludes=("untouched", "context-itself"), tags=("any-option",), cost=0.0)
 def own_copy(trial: Trial) -> None:
     """What the caller does to the arrays after the fit does not reach the estimator."""
     trial.tape.call("", scramble, trial.X, trial.y)
 
 
-@after(slots=("kept",), tags=ANY_TABLE)
+def _go_on_with(trial: Trial, duplicate: Any) -> None:
+    """Making it must leave the original as it was."""
+    if len(trial.at("edit", "form", *RELATIONS)) == 1:
+        _, y, Q = trial.logical
+        trial.agree(trial.read(trial.model, trial.shown(Q, "Q"), y), trial.usual, is_kept=False)
+    trial.model = duplicate
+
+
+@after(slots=("kept",), tags=ANY_TABLE, cost=0.4)
 def copied(trial: Trial) -> None:
     """A deep copy of a fitted estimator gives its answers."""
     require_room(trial, 1)
-    trial.model = trial.tape.call("model", copy.deepcopy, trial.model)
+    _go_on_with(trial, trial.tape.call("duplicate", copy.deepcopy, trial.model))
 
 
 def require_picklable(specimen: Specimen) -> None:
@@ -323,12 +331,12 @@ def require_picklable(specimen: Specimen) -> None:
         raise SkipTest(f"its class or an argument cannot be pickled ({error})") from error
 
 
-@after(slots=("kept",), tags=ANY_TABLE, general=True)
+@after(slots=("kept",), tags=ANY_TABLE, general=True, cost=0.4)
 def pickled(trial: Trial) -> None:
     """A fitted estimator gives the same answers after a round trip through pickle."""
     require_room(trial, 3)
     require_picklable(trial.specimen)
-    trial.model = trial.tape.call("model", pickle.loads, trial.tape.call("saved", pickle.dumps, trial.model))
+    _go_on_with(trial, trial.tape.call("loaded", pickle.loads, trial.tape.call("saved", pickle.dumps, trial.model)))
 
 
 def through_a_file(model: Any, save: Any, load: Any) -> Any:
@@ -341,7 +349,7 @@ def saved(trial: Trial, saving: Saving) -> None:
     """An estimator that is saved and loaded gives the same answers."""
     require_room(trial, 3)
     require_picklable(trial.specimen)
-    trial.model = trial.tape.call("model", through_a_file, trial.model, *saving)
+    _go_on_with(trial, trial.tape.call("loaded", through_a_file, trial.model, *saving))
 
 
 def save_by_method(model: Any, path: Path) -> None:
@@ -358,7 +366,7 @@ def ways_of_saving(specimen: Specimen) -> dict[str, Saving]:
     return dict(specimen.profile.saving) or ({"plain": (save_by_method, load_by_method)} if is_usual else {})
 
 
-@ask(general=True, tags=ANY_TABLE)
+@ask(general=True, tags=ANY_TABLE, cost=1)
 def alone(trial: Trial) -> Answers:
     """A query gets the same answer alone as in a batch."""
     rows = [0, 1, len(trial.logical[2]) - 1]

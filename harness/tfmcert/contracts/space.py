@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations, islice, product
+from math import prod
 from typing import get_args
 
 from tfmcert.contracts.case import PLAIN, RELATIONS, Case, Choice, Stage, Variant
@@ -107,15 +108,11 @@ class Space:
 
     def cost(self, case: Case) -> float:
         """Roughly, in fits of the plain table."""
-        factor, fits = 1.0, 1.0
-        for choice in self.ordered(case):
-            if choice.stage in ("trait", "option", "route"):
-                factor *= choice.cost
-            else:
-                fits += choice.cost * (0.2 if choice.stage == "form" else 1)
-        return factor * fits
+        choices = [self.choices[key] for key in sorted(case)]
+        has_two_sides = any(choice.stage not in ("trait", "option") for choice in choices)
+        return prod(choice.slowdown for choice in choices) * (1 + has_two_sides + sum(each.fits for each in choices))
 
-    def _shown(self, case: Case) -> list[Choice]:
+    def shown(self, case: Case) -> list[Choice]:
         """The choices that no other implies, the leading one first."""
         implied = {other for key in case for other in self.closure(key) - {key}}
         shown = self.ordered(case - implied)
@@ -123,7 +120,7 @@ class Space:
         return sorted(shown, key=lambda each: each is not lead)
 
     def lead(self, case: Case) -> Choice | None:
-        return next((each for each in self._shown(case) if each.key != DATA), None)
+        return next((each for each in self.shown(case) if each.key != DATA), None)
 
     def argument(self, case: Case) -> str:
         """The one that a case of a single option varies."""
@@ -132,7 +129,7 @@ class Space:
     def name(self, case: Case) -> str:
         if pinned := next((name for name, other in self.pinned.items() if other == case), None):
             return pinned
-        shown = self._shown(case)
+        shown = self.shown(case)
         if not shown:
             return PLAIN
         words = [shown[0].family, *(each.name for each in shown if each.key != DATA)]

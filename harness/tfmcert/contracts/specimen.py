@@ -1,6 +1,6 @@
 """The estimator under test with all that is declared of it, from which one is made for any options."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
@@ -35,6 +35,8 @@ class Specimen:
     """Python that defines `make(**options)`, for the scripts, where the estimator itself cannot be written out."""
     kept_weights: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """What its package's adapter offers in the way of `Profile.keep_weights`."""
+    arithmetic: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A faster way to its network's outputs, which may round otherwise."""
     is_untrained: bool = False
     device: str = "cpu"
     weight_bytes: int = 0
@@ -57,7 +59,7 @@ class Specimen:
 
     @contextmanager
     def weights_kept(self) -> Iterator[None]:
-        with self.kept_weights, self.profile.keep_weights(self.example):
+        with self.kept_weights, self.profile.keep_weights(self.example), self.arithmetic():
             yield
 
     def _declared_steady(self) -> dict[str, Any]:

@@ -136,6 +136,9 @@ class Suite:
         covering = Covering(self.space, usable)
         for cause in self._failing():
             covering.forbid(cause)
+        # A known pair that holds alone may fail in a row, which would be shrunk anew in every run.
+        for pair in (first for first, *_ in self._alike if len(self.space.shown(first)) > 1):
+            covering.forbid(pair)
         rows: dict[str, Case] = {}
         waiting, total, failed = list(earlier.items()), covering.left, 0
         while failed < MOST_FAILED_ROWS:

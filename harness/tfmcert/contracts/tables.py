@@ -13,6 +13,7 @@ TRAITS: list[Choice] = []
 trait = declaring(TRAITS, "tables", "trait")
 degenerate = partial(trait, dominates=True, most_rows=2)
 typed = partial(trait, tags=("typed",))
+words = partial(typed, "frames", "text", slots=("strings",), cost=1.6)
 QUERIES = 7
 """The odd ones are the first two and the last."""
 
@@ -272,10 +273,10 @@ def _with_column(table: Table, name: str, context: Any, queries: Any) -> Table:
     return framed(X).assign(**{name: context}), y, framed(Q).assign(**{name: queries})
 
 
-def _with_words(table: Table, *words: Any, dtype: str | None = None) -> Table:
+def _with_words(table: Table, *names: Any, dtype: str | None = None) -> Table:
     """The queries lack the third word of the context, and bring a fourth."""
     codes = np.arange(len(table[0])) % 3, [3, 1, 1, 0, 1, 0, 0]
-    return _with_column(table, "word", *(pd.Series([words[code] for code in part], dtype=dtype) for part in codes))
+    return _with_column(table, "word", *(pd.Series([names[code] for code in part], dtype=dtype) for part in codes))
 
 
 def _blanked(table: Table, name: str) -> Table:
@@ -284,51 +285,51 @@ def _blanked(table: Table, name: str) -> Table:
     return X, y, Q
 
 
-@typed("frames", "text", slots=("strings",), implies=("flags",))
+@words(implies=("flags",))
 def mixed(*table: Any) -> Table:
     return _with_words(table, "red", "green", "blue", "new")
 
 
-@typed("frames", "text", slots=("strings",), plan="alone")
+@words(plan="alone")
 def familiar_words(*table: Any) -> Table:
     """The plainest strings: the queries have only those of the context."""
     return _with_words(table, "red", "blue", "red", "blue")
 
 
-@typed("frames", "text", "unusual", slots=("strings",))
+@words("unusual")
 def numeric_words(*table: Any) -> Table:
     """The strings of the context all look like numbers, and a query's does not."""
     return _with_words(table, "10", "2", "02", "new")
 
 
-@typed("frames", "text", "unusual", slots=("strings",))
+@words("unusual")
 def numbered_categories(*table: Any) -> Table:
     return _with_words(table, 30, -1, 7, 0, dtype="category")
 
 
-@typed("frames", "text", "unusual", slots=("strings",))
+@words("unusual")
 def identifiers(X: Any, y: Any, Q: Any) -> Table:
     """Every row has a string of its own."""
     return _with_column((X, y, Q), "word", [f"row {row}" for row in range(len(X))], "row 1")
 
 
-@typed("frames", "text", "jumbled", slots=("strings",), plan="alone")
+@words("jumbled", plan="alone")
 def words_among_numbers(*table: Any) -> Table:
     return _with_words(table, 1, "green", "blue", "new")
 
 
-@typed("frames", "text", "missing", "retyped", slots=("strings",))
+@words("missing", "retyped")
 def empty_then_words(*table: Any) -> Table:
     """A column is empty in the context, and so of floats, and has strings in the queries."""
     return _with_column(table, "word", np.nan, mixed(*table)[2]["word"])
 
 
-@typed("frames", "text", "retyped", slots=("strings",), plan="alone")
+@words("retyped", plan="alone")
 def constant_then_words(*table: Any) -> Table:
     return _with_column(table, "word", 1.0, mixed(*table)[2]["word"])
 
 
-@typed("frames", "text", "retyped", slots=("strings",), plan="alone")
+@words("retyped", plan="alone")
 def words_then_numbers(*table: Any) -> Table:
     return _with_column(table, "word", mixed(*table)[0]["word"], np.arange(QUERIES))
 
@@ -338,7 +339,7 @@ def missing_words(*table: Any) -> Table:
     return _blanked(table, "word")
 
 
-@typed("frames", "flags")
+@typed("frames", "flags", cost=1.1)
 def flags(X: Any, y: Any, Q: Any) -> Table:
     return _with_column((X, y, Q), "flag", *(framed(part).iloc[:, 0] > 1.5 for part in (X, Q)))
 
@@ -348,7 +349,7 @@ def missing_flags(X: Any, y: Any, Q: Any) -> Table:
     return _blanked((X.astype({"flag": "boolean"}), y, Q.astype({"flag": "boolean"})), "flag")
 
 
-@typed("frames", "dates")
+@typed("frames", "dates", cost=1.1)
 def dates(X: Any, y: Any, Q: Any) -> Table:
     days = pd.to_datetime(18_000 + 137 * np.arange(len(X) + len(Q)) % 500, unit="D").as_unit("s")
     return _with_column((X, y, Q), "day", days[: len(X)], days[len(X) :])

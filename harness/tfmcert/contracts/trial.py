@@ -1,7 +1,7 @@
 """One run of a case: the expected answers from its traits and options alone, and then the same by its longer way."""
 
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -47,6 +47,7 @@ class Results:
     tolerance: float | None = None
     statement: str = ""
     """That of the relation at work, if one of its own comparisons is being made."""
+    tables: dict[Hashable, Table] = field(default_factory=dict)
 
 
 @dataclass
@@ -148,12 +149,15 @@ class Trial:
         wanted = {name: value for choice in self.choices for name, value in choice.variant.size.items()}
         wanted = {"classes": memo.get("classes", 3), **wanted, **size}
         wanted["classes"] *= self.specimen.task == "classification"
-        X, y, Q = (part.copy() for part in (is_own and self.specimen.own_table) or plain(**wanted))
-        if self.rounding:
-            X, y, Q = self._rounded(X, y, Q)
-        for trait in self.at("trait"):
-            X, y, Q = trait.act(X, y, Q) if trait.act and not trait.parts else (X, y, Q)
-        return (framed(X), y, framed(Q)) if memo.get("needs frames") else (X, y, Q)
+        if (key := (self.rounding, *wanted.items(), *self.at("trait"))) not in self.results.tables:
+            X, y, Q = (part.copy() for part in (is_own and self.specimen.own_table) or plain(**wanted))
+            if self.rounding:
+                X, y, Q = self._rounded(X, y, Q)
+            for trait in self.at("trait"):
+                X, y, Q = trait.act(X, y, Q) if trait.act and not trait.parts else (X, y, Q)
+            self.results.tables[key] = (framed(X), y, framed(Q)) if memo.get("needs frames") else (X, y, Q)
+        X, y, Q = self.results.tables[key]
+        return X.copy(), y.copy(), Q.copy()
 
     def _rounded(self, X: Any, y: Any, Q: Any) -> Table:
         draw, variants = np.random.RandomState(self.rounding), [choice.variant for choice in self.choices]

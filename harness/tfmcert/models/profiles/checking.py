@@ -18,7 +18,6 @@ from tfmcert.contracts.suite import Suite
 from tfmcert.contracts.upgrade import Saved
 from tfmcert.data.table import RawTable
 from tfmcert.estimator import Task, Template, constructor_defaults
-from tfmcert.models.calls import files_of
 from tfmcert.models.model import Model
 from tfmcert.models.profiles import applying, profile_of, shipped_failures
 from tfmcert.models.refits import device_of, kept_weights
@@ -114,9 +113,10 @@ def specimen_of(model: Model) -> Specimen:
         replace(profile, steady=steady),
         model.public_source(**pinned) if weight_bytes(template.example) or not model.adapter.class_prefix else "",
         model.kept,
+        model.fast_arithmetic,
         is_untrained=model.checkpoint.kind == "random",
         device=model.device,
-        weight_bytes=sum(file.stat().st_size for file in files_of(model.checkpoint.path)),
+        weight_bytes=model.weight_bytes,
     )
 
 

@@ -62,15 +62,18 @@ def logits(model: Any, Q: Any) -> Pair:
 
 
 def save_fit_state(model: Any, path: Path) -> Path:
-    """No other file may change, though it, or its folder, is named like the saved one."""
-    (folder := path.with_suffix(".tabpfn_fit")).mkdir()
-    path = folder / folder.name
-    neighbours = {path.with_suffix(suffix) for suffix in ("", ".zip", ".tmp")}
-    for neighbour in neighbours:
-        neighbour.write_text("kept")
-    model.save_fit_state(path)
-    assert set(folder.iterdir()) == {path, *neighbours}, "saving removed a neighbouring file, or left one"
-    assert all(each.read_bytes() == b"kept" for each in neighbours), "saving overwrote a neighbouring file"
+    """No other file may change, though it, or the folder, is named like the saved one."""
+    root, name = path.parent, path.with_suffix(".tabpfn_fit").name
+    for folder in (root / "plain", root / name):
+        folder.mkdir()
+        path = folder / name
+        neighbours = {path.with_suffix(suffix) for suffix in ("", ".zip", ".tmp")}
+        for neighbour in neighbours:
+            neighbour.write_text("kept")
+        expected = {path, *root.rglob("*")}
+        model.save_fit_state(path)
+        assert set(root.rglob("*")) == expected, "saving removed a neighbouring file, or left one"
+        assert all(each.read_bytes() == b"kept" for each in neighbours), "saving overwrote a neighbouring file"
     return path
 
 
@@ -141,7 +144,7 @@ def _options(task: Task) -> dict[str, Variant]:
         return options | {"tuned-rare-class": tuned(folds, table=("rare-class",), crossed=False)}
     labels = {name: configured(REGRESSION_Y_PREPROCESS_TRANSFORMS=(name,)) for name in LABEL_TRANSFORMS}
     return options | {
-        name: Variant(each, learns=name != "1_plus_log", crossed=name in LABEL_TRANSFORMS[:2])
+        name: Variant(each, learns=name != "1_plus_log", crossed=name in LABEL_TRANSFORMS[:2], cost=1.4)
         for name, each in labels.items()
     }
 
@@ -180,7 +183,7 @@ def profile(estimator: Any, task: Task) -> Profile:
     if not device.startswith("mps"):  # Apple's GPUs have no float64.
         routes["double"] = Variant(dict(inference_precision=torch.float64), floor=QUANTIZED)
     released = {name: configured(**{**NO_PRODUCTS, **preset}) for name, preset in RELEASED_PRESETS.items()}
-    presets = {name: Variant(options, learns=True) for name, options in released.items()}
+    presets = {name: Variant(options, learns=True, cost=1.5) for name, options in released.items()}
     # "auto" precision is bfloat16 on some processors.
     as_given = ("n_estimators", "inference_precision", "inference_config")
     presets["default"] = Variant(as_given=as_given, coarse=True, learns=True, cost=4)
