@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -166,6 +167,15 @@ def test_a_cluster_with_a_worker_killed_gives_the_serial_records(cli, grid, tmp_
         result = cli("run", path, "--out", out, "--scheduler", cluster.scheduler_address)
     assert (result.code, len(killed)) == (0, 1), result.err
     assert without_timing(out) == without_timing(tmp_path / "serial")
+
+
+def test_a_result_that_is_lost_with_its_worker_is_not_waited_for():
+    from tfmcert.runs import cluster
+
+    client, future = mock.Mock(), mock.Mock()
+    client.nthreads.side_effect, future.result.side_effect = [{"lost": 1}, {"other": 1}], TimeoutError
+    assert cluster._collect(None, future, client, "lost") is None
+    future.result.assert_called_once_with(timeout=2)
 
 
 def test_an_estimator_that_changes_the_working_folder_moves_no_output(cli, tmp_path, monkeypatch):

@@ -159,7 +159,7 @@ class Cluster:
             for worker, (unit, future) in list(running.items()):
                 if future.done() or worker not in alive:
                     del running[worker]
-                    if found := _collect(unit, future, worker in alive):
+                    if found := _collect(unit, future, client, worker):
                         yield unit, found
                         continue
                     if supplies:
@@ -208,16 +208,21 @@ def _workers(client: Any, *, wait: bool = False) -> list[str]:
     return workers
 
 
-def _collect(unit: Unit, future: Any, is_alive: bool) -> Attempt | None:
+def _collect(unit: Unit, future: Any, client: Any, worker: str) -> Attempt | None:
     """None if the worker died, and its result with it."""
-    try:
-        return future.result(timeout=WORKER_SECONDS) if is_alive else None
-    except (KilledWorker, TimeoutError):
-        return None
-    except Exception as error:
-        return failure(unit.setting, unit.index, error)
-    finally:
-        future.cancel()
+    found, seconds = None, 2
+    # A result that is lost on its way waits for its dead worker to compute it again, and a large one takes a while.
+    while not found and seconds <= WORKER_SECONDS and worker in _workers(client):
+        try:
+            found = future.result(timeout=seconds)
+        except TimeoutError:
+            seconds *= 2
+        except KilledWorker:
+            break
+        except Exception as error:
+            found = failure(unit.setting, unit.index, error)
+    future.cancel()
+    return found
 
 
 def _quietly(close: Any, *arguments: Any) -> None:
