@@ -187,6 +187,35 @@ def point__misplaces_a_chunk(self, sound, Q):
     return np.roll(sound(self, Q), len(Q) // 512)
 
 
+@fault("queries/chunk-edges/plain")
+def point__drops_a_full_last_chunk(self, sound, Q):
+    return sound(self, Q) * (len(Q) % 500 > 0)
+
+
+@fault("queries/context-itself")
+def fit__knows_its_own_context(self, sound, X, y):
+    sound(self, X, y)
+    self.weights = lambda Q: np.eye(len(X)) if Q is X else Sound.weights(self, Q)
+
+
+@fault("queries/chunk-edges/frame")
+def point__misplaces_the_chunks_of_a_frame(self, sound, Q):
+    return np.roll(sound(self, Q), isinstance(Q, pd.DataFrame) and len(Q) > 1024)
+
+
+@fault("queries/alone/whole-context")
+def numbers__rounds_a_lone_query_like_the_context(self, sound, X):
+    cells = sound(self, X)
+    if len(cells) > 9:
+        self.is_whole_ = (cells == cells.round()).all()
+    return cells.round(-1) if len(cells) == 1 and getattr(self, "is_whole_", False) else cells
+
+
+@fault("routes/cache/constant-labels")
+def point__builds_no_cache_for_constant_labels(self, sound, Q):
+    return sound(self, Q) * (not self.cache or self.y_.std() > 0)
+
+
 @fault("routes/cache/missing")
 def standardize__caches_another_filler(self, sound, X):
     return sound(self, np.nan_to_num(X) if self.cache else X)
@@ -475,6 +504,20 @@ def test_a_fault_breaks_its_contract_and_its_script_fails_until_the_repair(name,
     run(outcome.script)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "keeps_the_first_rows",
+        "misplaces_the_chunks_of_a_frame",
+        "rounds_a_lone_query_like_the_context",
+        "builds_no_cache_for_constant_labels",
+    ],
+)
+def test_a_fault_of_a_choice_with_few_rows_or_none_is_found_before_the_pairs(name):
+    contract, faulty = FAULTS[name]
+    assert contract in [each.name for each in check_contracts(faulty(), only="[!p]*").findings]
+
+
 @pytest.mark.parametrize("name", ["subsamples_by_label", "centres_wide_queries_anew", "wraps_around_in_the_cache"])
 def test_a_fault_at_size_is_found_before_the_pairs_without_a_profile(name, monkeypatch):
     monkeypatch.delattr(Sound, "tfmcert_profile")
@@ -522,6 +565,7 @@ NOT_HELD = {
     "tables/infinite": "refused",
     "tables/missing-label": "refused",
     "tables/repeated-labels": "refused",
+    **{f"memory/untouched/{table}/alone": "refused" for table in ("infinite", "missing-label", "repeated-labels")},
     "queries/beside/infinite": "holds",
     "memory/leaves-parameters": "skipped",
     "memory/switched-off/cache": "skipped",
@@ -562,13 +606,15 @@ def test_every_relation_and_form_can_fail_at_its_real_tolerance(sound):
             frame = inspect.currentframe()
             while frame and frame.f_code.co_name not in ("ask", "reordered_columns"):
                 frame = frame.f_back
-            return super().point(Q) + 0.3 * bool(frame) * self.y_.std()
+            return super().point(Q) + 0.3 * bool(frame) * (self.y_.std() or 1)
 
     suite = suite_for(specimen_for(Wayward()))
     compared = {
         name: case
         for name, case in suite.first.items()
-        if (lead := suite.space.lead(case)) and lead.stage not in ("trait", "option", "own")
+        if (lead := suite.space.lead(case))
+        and lead.stage not in ("trait", "option", "own")
+        and NOT_HELD.get(name) != "refused"
     }
     suite.bench.run(compared.values())
     suite.close()

@@ -161,7 +161,16 @@ def test_slow_choices_meet_others_last_and_within_their_budget():
     assert len(large) == 2
     assert rows.index(large[0]) > len(rows) / 2
     assert all(len(row) > 15 and max(each.fits for each in space.ordered(row)) < 0.5 for row in large)
-    assert all(space.cost(row) <= plan.MOST_COST for row in rows if row not in large)
+    for row in rows:
+        slowest = max(each.slowdown for each in space.ordered(row))
+        assert space.cost(row) <= max(plan.MOST_COST, plan.FITS_WHEN_SLOW * slowest)
+
+
+def test_a_choice_with_few_rows_meets_the_plainest_levels_first():
+    space = suite_for(specimen_for(Optional())).space
+    rows = Covering(space, space.case(k for k, c in space.choices.items() if c.plan == "pairs")).next_rows(1000)
+    first = next(row for row in rows if "tables/few-rows" in row)
+    assert {"memory/refit", "queries/alone", "tables/missing"} <= first
 
 
 def test_a_row_that_only_learns_a_signal_covers_no_pair_of_its_options():

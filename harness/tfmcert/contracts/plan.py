@@ -38,6 +38,7 @@ class Covering:
         self.implied = np.array([[other in space.closure(key) for other in self.keys] for key in self.keys], dtype=bool)
         clash = np.array([[a.clashes(b) for b in self.choices] for a in self.choices]) & ~self.implied & ~self.implied.T
         self.clash = self.implied @ clash @ self.implied.T
+        self.gives_way = np.tril(clash)
         self.heeds = np.array([[a is b or a.heeds(b) for b in self.choices] for a in self.choices])
         self.is_signal = np.array(["signal" in choice.slots for choice in self.choices])
         self.heavy = self.implied @ np.array([_is_heavy(choice) for choice in self.choices])
@@ -119,8 +120,9 @@ class Covering:
             gains = wanted[counted].sum(axis=0) + len(counts) * (wanted[first] & self.rationed[first])
             more_fits = added @ self.fits / (LEAST_FITS + self.fits[members].sum())
             slower = np.exp(added @ np.log(self.slowdown)) * (1 + more_fits) - 1
-            # Rounding keeps the plan the same on every processor.
-            worth = (is_free * (gains - THRIFT * wanted[np.ix_(counted, members)].sum() / 2 * slower)).round(6)
+            # It also meets the levels of each slot in the order of their declaration, which has the plainest first.
+            may_join = is_free & ~(self.gives_way @ (is_free & wanted[first] & self.rationed[first]))
+            worth = (may_join * (gains - THRIFT * wanted[np.ix_(counted, members)].sum() / 2 * slower)).round(6)
             if worth.max() <= 0:
                 return members
             best = int(np.argmax((worth > 0) * (worth + counts / (counts.max() + 1))))
@@ -135,16 +137,15 @@ class Covering:
         if (counts := (wanted & is_common).sum(axis=1) * ~self.rationed).any():
             first = int(np.argmax(counts))
             # A signal has a table of its own, so it shares no fit with a row's traits and relations.
-            is_free = (
-                self.heeds[first] & is_common if self.is_signal[first] else ~(self.heavy | self.is_signal | is_off)
-            )
+            is_free = is_common & (self.heeds[first] if self.is_signal[first] else ~is_off)
             return first, wanted[first] & is_common, is_free
         # The rationed choices come last, when the causes of failures are known and can be kept out of their rows.
         counts = wanted.sum(axis=1) * self.rationed
         first = int(np.argmax(counts + len(counts) * (self.heavy & (counts > 0))))
-        is_free = ~(self.rationed if self.dominant[first] else self.heavy)
-        # A large table meets the relations that take further fits in cases of their own.
-        return first, wanted[first], is_free & ((self.fits < 0.5) | ("large" not in self.choices[first].tags))
+        # A heavy one would use up the few rows of another, and a large table meets further fits in cases of its own.
+        is_free = ~(self.rationed if self.heavy[first] else self.heavy)
+        is_free &= (self.fits < 0.5) | ("large" not in self.choices[first].tags)
+        return first, partners if (partners := wanted[first] & is_free).any() else wanted[first], is_free
 
 
 def drawn(space: Space, keys: Iterable[str], causes: Sequence[Case], examples: int) -> list[Case]:

@@ -369,7 +369,7 @@ def ways_of_saving(specimen: Specimen) -> dict[str, Saving]:
 @ask(general=True, tags=ANY_TABLE, cost=1)
 def alone(trial: Trial) -> Answers:
     """A query gets the same answer alone as in a batch."""
-    rows = [0, 1, len(trial.logical[2]) - 1]
+    rows = [0] if trial.has("large") else [0, 1, len(trial.logical[2]) - 1]
     return trial.tape.call("found", one_each, [trial.ask(trial.logical[2], [row]) for row in rows]), rows
 
 
@@ -416,9 +416,21 @@ def as_many_as_rows(trial: Trial) -> Answers:
     return among(trial, [len(trial.logical[0])])
 
 
+@ask(name="context-itself", plan="alone", cost=1)
+def context_as_queries(trial: Trial) -> None:
+    """The context, as the very object that was fitted, is answered like any other queries."""
+    X, y, _ = trial.logical
+    trial.agree(trial.read(trial.model, trial.X, y), trial.read(trial.model, trial.shown(X, "Q"), y))
+
+
 many = partial(ask, "unusual", tags=("many",), excludes=("large",))
 many(name="few-hundred", cost=4, most_rows=2)(partial(among, counts=[257]))
-many(name="chunk-edges", cost=60, plan="alone", general=True)(partial(among, counts=[1001, 1024, 1025]))
+
+
+@many(cost=25, plan="alone", general=True)
+def chunk_edges(trial: Trial) -> Answers:
+    """A query gets the same answer where the queries fill their chunks exactly, and where one is left over."""
+    return among(trial, [1000, 1001, 1024] if len(trial.choices) == 1 else [1025])
 
 
 @ask(implies=("missing-words",), plan="alone")

@@ -29,6 +29,7 @@ _LEADING = ("own", "inspect", "ask", "after", "before", "start", "edit", "route"
 GROUPS = ("routes", "presets", "options", "sizes")
 """A name may begin with one of these, whichever choice leads its case."""
 _AT_SIZE = ("global-seed", "alone", "shuffled-index", "missing")
+_WHEN_LONG = ("learns", "context-order")
 
 
 class Space:
@@ -188,7 +189,7 @@ class Space:
             ]
         # Rows of large tables are few, so what needs a large table to go wrong is tried on each of them.
         for size in (each for each in choices if "sizes" in each.aliases and each.plan == "pairs" and each.cost >= 8):
-            relations = (self.find(name) for name in (*_AT_SIZE, *["learns"] * ("more-rows" in size.tags)))
+            relations = (self.find(name) for name in (*_AT_SIZE, *_WHEN_LONG * ("more-rows" in size.tags)))
             cases += [self.case([size.key, each.key]) for each in relations if each]
         # So are those of a relative, which reads its table in its own way.
         for relative in (each for each in choices if each.variant.build):
@@ -198,7 +199,21 @@ class Space:
             each.key for each in choices if "saving" in each.tags and each.plan == "pairs" and not each.dominates
         ]
         cases += map(self.case, combinations(savings, 2))
-        cases += [self.case([key, "queries/chunk-edges"]) for key in savings if "cache" in key]
+        caches = [
+            each.key for each in choices if "saving" in each.tags and each.plan == "pairs" and "cache" in each.key
+        ]
+        outputs = [each.key for each in choices if each.name == "every-output"]
+        cases += map(self.case, product(["queries/chunk-edges"], [*caches, *outputs, "values/frame"]))
+        # Degenerate tables take shortcuts, which the defaults and the caches have to know of too.
+        presets = [each.key for each in choices if each.family == "presets"]
+        degenerate = [
+            each.key for each in choices if each.dominates and each.stage == "trait" and not each.variant.size
+        ]
+        cases += map(self.case, product([*presets, *caches], degenerate))
+        cases += map(self.case, product(presets, ["values/float16", *outputs]))
+        # A table that is too odd for the rows still meets the two relations that most often fail.
+        odd = [each.key for each in choices if each.stage == "trait" and each.plan == "alone"]
+        cases += [self.case([key, "queries/alone", "memory/untouched"]) for key in odd]
         # Methods often have a shortcut of their own for one member, which a row's other options could avoid.
         methods = [each for each in choices if (each.family, each.stage, each.plan) == ("outputs", "inspect", "pairs")]
         cases += [self.case([one.key, each.key]) for one in choices if "one-member" in one.tags for each in methods]

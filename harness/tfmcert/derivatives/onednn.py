@@ -18,6 +18,8 @@ from torch.nn import functional
 
 LARGE, THIN = 2**24, 64
 """The fewest multiplications, and the shortest side, that repay its set-up and its copies."""
+SMALL_NETWORK = 2**24
+"""The bytes of weights up to which hardly a layer is that large."""
 
 
 @cache

@@ -70,7 +70,8 @@ class Model:
 
     def fast_arithmetic(self) -> AbstractContextManager[Any]:
         """For many predictions that are not timed. An added model may compile its layers, so it is left alone."""
-        return onednn.linear_layers() if self.name in registry.BUILT_IN and self.device == "cpu" else nullcontext()
+        is_suited = self.name in registry.BUILT_IN and self.device == "cpu" and self.weight_bytes > onednn.SMALL_NETWORK
+        return onednn.linear_layers() if is_suited else nullcontext()
 
     def label_map(self, X: Any, y: Any, X_query: Any) -> "LabelMap":
         """Fit the package on the context, capture its network call, and check the capture."""
