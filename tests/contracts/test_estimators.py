@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, RidgeCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -74,6 +74,7 @@ def statuses(report):
         CentroidClassifier(),
         lambda: Tensors(),
         Ridge(),
+        RidgeClassifier(),
         RandomForestRegressor(2, warm_start=True),
         GradientBoostingRegressor(n_estimators=4, learning_rate=0.5),
         KNeighborsClassifier(),
@@ -88,9 +89,7 @@ def statuses(report):
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_a_sound_estimator_passes(estimator):
-    # The rows of the pairs are what takes time in scikit-learn's slower estimators.
-    is_slow = hasattr(estimator, "steps") or hasattr(estimator, "n_estimators")
-    report = check_contracts(estimator, only=["[!p]*"] if is_slow else ())
+    report = check_contracts(estimator)
     assert report.passed, report
     assert list(statuses(report).values()).count("holds") > 55
 

@@ -125,6 +125,11 @@ def numbers__objects_become_ranks(self, sound, X):
     return sound(self, X).argsort(axis=0) * 1.0 if getattr(X, "dtype", None) == "O" else sound(self, X)
 
 
+@fault("values/float32")
+def numbers__float32_loses_its_fraction(self, sound, X):
+    return sound(self, X).round(1) if getattr(X, "dtype", None) == "float32" else sound(self, X)
+
+
 @fault("values/fortran-order")
 def numbers__reads_raw_memory(self, sound, X):
     return sound(self, X.ravel(order="K").reshape(X.shape) if isinstance(X, np.ndarray) else X)

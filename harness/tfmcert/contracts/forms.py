@@ -32,7 +32,8 @@ def _cast_labels(dtype: str, need: str = "unusual", **fields: Any) -> None:
 
 
 _cast_features("object", "objects", excludes=("typed",))
-_cast_features("float32", floor=SINGLE)
+# Beside an outlier a solver in float32 stops far earlier, and a query at a million magnifies the difference.
+_cast_features("float32", floor=SINGLE, excludes=("outliers",))
 _cast_features("int64", implies=("whole",), excludes=("missing", "invalid", "retyped"))
 _cast_features("int64", name="int64/beyond-int32", implies=("beyond-int32",), plan="alone")
 _cast_features("int64", name="integer-context", implies=("whole-context",), parts="X", plan="alone")

@@ -165,8 +165,8 @@ def _levels(argument: Argument, given: Sequence[Any] | None, declared: list[Choi
         taken.add(repr(value))
         coarse = is_coarse(value) or bool(_IS_APPROXIMATE(name) and value is True)
         is_guess = source == "guessed" and not is_batch
-        # A number may be a poor one, so the estimator need keep no skill under it.
-        learns = not is_guess and not isinstance(value, float)
+        # A number may be a poor one, and scikit-learn's switches constrain a model, so neither need keep its skill.
+        learns = not (is_guess or isinstance(value, float) or argument.is_scikit_learns)
         is_count = isinstance(value, int) and not isinstance(value, bool)
         is_route = is_neutral and not (_IS_APPROXIMATE(name) or _IS_PRECISION(name) or (is_guess and _IS_ROWS(name)))
         cost = 2 if IS_MEMBERS(name) and is_count and value > 2 else 1.0

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from unittest import SkipTest
 
@@ -270,6 +270,20 @@ class Trial:
             return float(np.nan_to_num(np.abs(self.scaled(moved.usual) - self.scaled(exact.usual)).max(), posinf=0.0))
         return 0.0
 
+    def _noise_in_form(self, rounding: int) -> float:
+        """A solver that is given float32 may compute in it, and is then as erratic as its problem is ill-conditioned.
+
+        The features grow by a few roundings, all alike, which keeps their ties and leaves any steady fault as it is.
+        """
+        if any(form.floor > FLOOR for form in self.at("form")):
+            formed = Trial(self.specimen, self.at("trait", "option", "form"))
+            X, y, Q = formed.table()
+            grown = partial(with_numbers, change=lambda cells: cells * (1 + rounding * 2.0**-23))
+            with suppress(Exception):
+                moved = self.scaled(formed.answer(grown(X), y, grown(Q))) - self.scaled(formed.answer(X, y, Q))
+                return float(np.nan_to_num(np.abs(moved).max(), posinf=0.0))
+        return 0.0
+
     def agree(self, found: Any, expected: Any, *, is_kept: bool = True, unit: float | None = None) -> None:
         """Raise a `Violation` unless the two are the same but for rounding."""
         a, b, results = self.scaled(found, unit), self.scaled(expected, unit), self.results
@@ -281,7 +295,7 @@ class Trial:
         is_exact = self.has("global-seed") and len(self.at("route", "form", *RELATIONS)) == 1
         for rounding in range(1, ROUNDINGS + 1):
             if gap > tolerance and not is_exact:
-                tolerance = max(tolerance, MARGIN * self.noise(rounding))
+                tolerance = max(tolerance, MARGIN * self.noise(rounding), MARGIN * self._noise_in_form(rounding))
         limits = float(f"{tolerance / 1000:.2g}"), float(f"{tolerance * (unit or self.unit):.2g}")
         line = "{}({}, {}, rtol={}, atol={}, equal_nan=False, strict=True)"
         self.tape.write(line, np.testing.assert_allclose, found, expected, *limits)
