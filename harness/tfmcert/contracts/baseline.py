@@ -8,7 +8,7 @@ import numpy as np
 from tfmcert.contracts.case import PLAIN, Case, Outcome
 
 NUMBERS = 4
-EDITION = 1
+EDITION = 2
 """Raise it when a declared choice comes to mean other data, so that older outputs are not compared with the new."""
 
 
