@@ -102,6 +102,16 @@ def test_a_loader_whose_fault_a_copy_would_hide_runs_every_time(fault):
     assert loader.call_count == 1
 
 
+def test_a_network_is_loaded_again_under_another_default_dtype():
+    kept, load = KeptWeights(), lambda: torch.ones(1)
+    assert kept.load("key", load).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert kept.load("key", load).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_tensor_that_lies_in_a_file_can_be_copied_and_written_to(tmp_path):
     torch.save(torch.ones(3), tmp_path / "ones.pt")
     original = torch.load(tmp_path / "ones.pt")

@@ -84,6 +84,7 @@ class KeptWeights:
 
     def load(self, key: Hashable, load: Callable[[], Any], *, shared: bool = False) -> Any:
         """A copy of what `load` first returned for this key, or with `shared` the very same object."""
+        key = key, torch.get_default_dtype()  # A network is built in it.
         if key not in self._kept:
             self._kept[key] = partial(lambda loaded: loaded, load()) if shared else _copier(load)
             if len(self._kept) > MAX_KEPT:
